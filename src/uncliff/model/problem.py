@@ -1,0 +1,75 @@
+"""One pass of one operator, with its shapes, strides, dtype and options."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+CONVOLUTION = "convolution"
+INPUT_GRADIENT = "convolution_input_gradient"
+WEIGHT_GRADIENT = "convolution_weight_gradient"
+CONVOLUTIONS = (CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT)
+MATRIX_PRODUCTS = ("mm", "addmm", "bmm")
+
+HALF_DTYPES = ("float16", "bfloat16")
+FLOAT_DTYPES = ("float32", *HALF_DTYPES)
+_ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
+
+Option = bool | int | float | str | tuple[int, ...] | None
+
+
+class Operand(Struct, frozen=True, array_like=True):
+    """A tensor without its values."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_bytes(self) -> int:
+        """An expanded dimension is stored once."""
+        stored = math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return stored * item_bytes(self.dtype)
+
+    @property
+    def channels_last(self) -> bool:
+        return len(self.shape) > 2 and self.shape[1] > 1 and self.strides[1] == 1
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """Operands and options are the ATen operator's tensor and other arguments, in schema order.
+
+    Both convolution gradients take (output gradient, input, weight) and the forward options. The
+    weight gradient has one more, `bias`, which asks for the bias gradient too.
+    """
+
+    operator: str
+    device: str
+    operands: tuple[Operand | None, ...]
+    options: dict[str, Option] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.operator, self.device, self.operands, frozenset(self.options.items())))
+
+    def operand(self, index: int) -> Operand:
+        found = self.operands[index]
+        if found is None:
+            raise ValueError(f"{self.operator} has no operand {index}")
+        return found
+
+    @property
+    def dtype(self) -> str:
+        return self.operand(0).dtype
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+
+def item_bytes(dtype: str) -> int:
+    return _ITEM_BYTES.get(dtype, 1)

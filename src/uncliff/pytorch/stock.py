@@ -1,0 +1,43 @@
+"""A problem computed the way that PyTorch would compute it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import INPUT_GRADIENT, WEIGHT_GRADIENT, Problem
+from uncliff.pytorch.tensors import Kernel
+
+
+def takes_tensor(argument: torch.Argument) -> bool:
+    return str(argument.type) in ("Tensor", "Optional[Tensor]")
+
+
+def stock_kernel(problem: Problem) -> Kernel:
+    """Only the problem's options are fixed, so the kernel takes any shapes and dtypes."""
+    if problem.operator in (INPUT_GRADIENT, WEIGHT_GRADIENT):
+        return _convolution_gradient(problem)
+    operator = getattr(torch.ops.aten, problem.operator).default
+    names = [argument.name for argument in operator._schema.arguments if takes_tensor(argument)]
+    return lambda *operands: operator(**dict(zip(names, operands, strict=True)), **problem.options)
+
+
+def _convolution_gradient(problem: Problem) -> Kernel:
+    layer = Convolution.of(problem)
+    assert layer is not None
+    of_input = problem.operator == INPUT_GRADIENT
+    with_bias = bool(problem.options.get("bias"))
+    geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding)
+
+    def kernel(grad_output: Tensor, input: Tensor, weight: Tensor) -> Any:
+        bias_size = [grad_output.shape[1]] if with_bias else None
+        mask = (of_input, not of_input, with_bias)
+        gradients = torch.ops.aten.convolution_backward.default(
+            grad_output, input, weight, bias_size, *geometry, layer.groups, mask
+        )
+        return gradients[0] if of_input else (gradients[1], gradients[2] if with_bias else None)
+
+    return kernel

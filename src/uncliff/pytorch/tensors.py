@@ -1,0 +1,45 @@
+"""Between tensors and their plain descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncliff.model.problem import Operand
+
+# Takes a problem's operands; gives a tensor or, where the operator does, a tuple of them.
+Kernel = Callable[..., Any]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def describe(tensor: Tensor | None) -> Operand | None:
+    if tensor is None:
+        return None
+    return Operand(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
+
+
+def as_tuple(result: Any) -> tuple[Tensor | None, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The same values with exactly these strides, copied only if they lie differently in memory."""
+    actual = tensor.stride()
+    if actual == strides:
+        return tensor
+    if all(size == 1 or a == b for size, a, b in zip(tensor.shape, actual, strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
