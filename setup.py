@@ -1,9 +1,16 @@
 """Builds the native kernels, and installs the hook that reads UNCLIFF_PLAN."""
 
-from setuptools import setup
+from setuptools import Distribution, setup
+
+
+class DistributionWithData(Distribution):
+    def has_data(self) -> bool:
+        """An editable install asks for this name before it copies data files."""
+        return True
+
 
 setup(
-    # A wheel's data folder sits beside its purelib folder. This route to site-packages, unlike a
-    # build step, also serves editable installs.
+    distclass=DistributionWithData,
+    # A wheel's data folder sits beside its purelib folder, which becomes site-packages.
     data_files=[("../purelib", ["uncliff.pth"])],
 )
