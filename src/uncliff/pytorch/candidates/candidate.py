@@ -8,6 +8,12 @@ from dataclasses import dataclass
 from uncliff.model.problem import Problem
 from uncliff.pytorch.tensors import Kernel
 
+Build = Callable[[Problem], Kernel | None]
+
+
+def _always(problem: Problem) -> bool:
+    return True
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -17,10 +23,16 @@ class Candidate:
     takes the problem's operands and returns new tensors of stock's shapes and dtypes; its caller
     restores stock's strides. It runs below autograd and autocast, and the operators that it calls
     are stock ones.
+
+    `build` says whether the candidate can compute a problem, and `promising` whether it has chance
+    enough of winning to be raced. `promising` is asked only about problems that `build` accepts.
     """
 
     name: str  # Stored in plans, so it never changes.
     title: str  # Fills "fix: ...".
     reason: str  # Why stock loses to it, as a clause.
-    build: Callable[[Problem], Kernel | None]
+    build: Build
     lowers_precision: bool = False
+    fewer_flops: bool = False  # Than the direct method, so it may pass 100% of the roofline.
+    promising: Callable[[Problem], bool] = _always
+    order: int = 50  # Lower races earlier, which matters when time runs out.

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -15,9 +13,13 @@ from uncliff.model.problem import (
     INPUT_GRADIENT,
     MATRIX_PRODUCTS,
     WEIGHT_GRADIENT,
+    Operand,
     Problem,
 )
-from uncliff.pytorch.candidates.candidate import Candidate
+from uncliff.pytorch.candidates.candidate import Build, Candidate
+from uncliff.pytorch.candidates.support.limits import computes_in, has_fast_arithmetic, is_ordinary
+from uncliff.pytorch.candidates.support.splitting import in_pieces
+from uncliff.pytorch.candidates.support.strides import memory_order, strides_in_order
 from uncliff.pytorch.stock import stock_kernel
 from uncliff.pytorch.tensors import Kernel, dtype_named
 
@@ -26,53 +28,74 @@ _OPERATORS = (*CONVOLUTIONS, *MATRIX_PRODUCTS)
 _UNREAD_OPERAND = {INPUT_GRADIENT: 1, WEIGHT_GRADIENT: 2}
 
 
-def in_float32(inner: Candidate | None = None) -> Candidate:
-    def build(problem: Problem) -> Kernel | None:
-        if problem.dtype not in HALF_DTYPES:
+def in_float32(inner: Candidate, *, reads_half: bool = False) -> Candidate:
+    """`reads_half` says that `inner` is as fast on the half-precision problems that it accepts."""
+
+    def promising(problem: Problem) -> bool:
+        if (reads_half or has_fast_arithmetic(problem)) and inner.build(problem) is not None:
+            return False
+        return inner.promising(_retyped(problem, "float32"))
+
+    return dataclasses.replace(
+        inner,
+        name=f"float32+{inner.name}",
+        title=f"{inner.title}, in float32",
+        reason=_FLOAT32.reason,
+        build=_converting(HALF_DTYPES, "float32", inner.build),
+        promising=promising,
+    )
+
+
+def _converting(sources: tuple[str, ...], dtype: str, build: Build) -> Build:
+    def build_whole(problem: Problem) -> Kernel | None:
+        if problem.operator not in _OPERATORS or not is_ordinary(problem) or problem.dtype not in sources:
             return None
-        return _converted(problem, "float32", inner.build if inner else stock_kernel)
+        return in_pieces(problem, lambda piece: _converted(piece, dtype, build))
 
-    return Candidate(
-        name=f"float32+{inner.name}" if inner else "float32",
-        title=f"{inner.title}, in float32" if inner else "compute in float32",
-        reason="PyTorch has no fast half-precision kernel for it on this device",
-        build=build,
-        lowers_precision=bool(inner and inner.lowers_precision),
-    )
+    return build_whole
 
 
-def in_bfloat16() -> Candidate:
-    def build(problem: Problem) -> Kernel | None:
-        return _converted(problem, "bfloat16", stock_kernel) if problem.dtype == "float32" else None
+def _retyped(problem: Problem, dtype: str) -> Problem:
+    def dense(operand: Operand) -> Operand:
+        order = memory_order(operand.shape, operand.strides)
+        return Operand(dtype, operand.shape, strides_in_order(operand.shape, order))
 
-    return Candidate(
-        name="bfloat16",
-        title="compute in bfloat16 (lowers precision)",
-        reason="this device's bfloat16 arithmetic is faster than its float32",
-        build=build,
-        lowers_precision=True,
-    )
+    return replace(problem, operands=tuple(operand and dense(operand) for operand in problem.operands))
 
 
-def _converted(problem: Problem, dtype: str, build: Callable[[Problem], Kernel | None]) -> Kernel | None:
-    if problem.operator not in _OPERATORS:
-        return None
-    retyped = tuple(operand and replace(operand, dtype=dtype) for operand in problem.operands)
-    inner = build(replace(problem, operands=retyped))
+def _converted(problem: Problem, dtype: str, build: Build) -> Kernel | None:
+    retyped = _retyped(problem, dtype)
+    inner = build(retyped)
     if inner is None:
         return None
-    working, original = dtype_named(dtype), dtype_named(problem.dtype)
-    unread = _UNREAD_OPERAND.get(problem.operator)
+    working, unread = dtype_named(dtype), _UNREAD_OPERAND.get(problem.operator)
 
     def convert(index: int, operand: Tensor | None) -> Tensor | None:
         if operand is None:
             return None
-        return torch.empty_like(operand, dtype=working) if index == unread else operand.to(working)
+        wanted = retyped.operand(index)
+        converted = operand.new_empty_strided(wanted.shape, wanted.strides, dtype=working)
+        return converted if index == unread else converted.copy_(operand)
 
-    def kernel(*operands: Tensor | None) -> Any:
-        result = inner(*(convert(index, operand) for index, operand in enumerate(operands)))
-        if isinstance(result, Tensor):
-            return result.to(original)
-        return tuple(None if part is None else part.to(original) for part in result)
+    return lambda *operands: inner(*(convert(index, operand) for index, operand in enumerate(operands)))
 
-    return kernel
+
+_FLOAT32 = Candidate(
+    name="float32",
+    title="compute in float32",
+    reason="PyTorch has no fast half-precision kernel for it on this device",
+    build=_converting(HALF_DTYPES, "float32", stock_kernel),
+    order=10,
+)
+_BFLOAT16 = Candidate(
+    name="bfloat16",
+    title="compute in bfloat16 (lowers precision)",
+    reason="this device's bfloat16 arithmetic is faster than its float32",
+    build=_converting(("float32",), "bfloat16", stock_kernel),
+    lowers_precision=True,
+    promising=lambda problem: computes_in("bfloat16", problem.device_type),
+    order=10,
+)
+
+# Not CANDIDATES, which the registry would wrap in a second change of precision.
+AROUND_STOCK = (_FLOAT32, _BFLOAT16)

@@ -9,20 +9,29 @@ import pkgutil
 from uncliff.model.problem import Problem
 from uncliff.pytorch import candidates
 from uncliff.pytorch.candidates.candidate import Candidate
-from uncliff.pytorch.candidates.precision import in_bfloat16, in_float32
+from uncliff.pytorch.candidates.plugins import plugin_candidates
+from uncliff.pytorch.candidates.precision import AROUND_STOCK, in_float32
 from uncliff.pytorch.tensors import Kernel
 
 
 @functools.cache
 def all_candidates() -> dict[str, Candidate]:
-    plain: list[Candidate] = []
-    for module in pkgutil.iter_modules(candidates.__path__, f"{candidates.__name__}."):
-        plain += getattr(importlib.import_module(module.name), "CANDIDATES", ())
-    composed = [in_float32(), *map(in_float32, plain), in_bfloat16()]
-    return {candidate.name: candidate for candidate in plain + composed}
+    """By name, in racing order: native kernels first, then the likeliest winners."""
+    native: list[Candidate] = []
+    rewrites: list[Candidate] = []
+    for module in pkgutil.iter_modules(candidates.__path__):
+        found = getattr(importlib.import_module(f"{candidates.__name__}.{module.name}"), "CANDIDATES", ())
+        (native if module.name.startswith("native_") else rewrites).extend(found)
+    plugins = plugin_candidates({each.name for each in (*native, *rewrites, *AROUND_STOCK)})
+
+    first = [*native, *(in_float32(each, reads_half=True) for each in native)]
+    rest = [*AROUND_STOCK, *rewrites, *map(in_float32, rewrites), *plugins]
+    rest += [in_float32(each, reads_half=True) for each in plugins]
+    return {each.name: each for each in first + sorted(rest, key=lambda each: each.order)}
 
 
 def entrants(problem: Problem, *, unsafe: bool = False) -> list[tuple[Candidate, Kernel]]:
-    """The candidates that accept this problem, each with its kernel."""
+    """The candidates that accept this problem and may win it, each with its kernel."""
     allowed = [each for each in all_candidates().values() if unsafe or not each.lowers_precision]
-    return [(each, kernel) for each in allowed if (kernel := each.build(problem)) is not None]
+    built = [(each, kernel) for each in allowed if (kernel := each.build(problem)) is not None]
+    return [(each, kernel) for each, kernel in built if each.promising(problem)]

@@ -1,0 +1,62 @@
+"""What the rewrites take on, and what each device lets them spend."""
+
+from __future__ import annotations
+
+import functools
+import math
+import platform
+
+import torch
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, Problem
+
+WORKSPACE_BYTES = 16 << 20
+_MOST_ELEMENTS = 2**31 - 1
+
+
+def is_ordinary(problem: Problem) -> bool:
+    """Of one floating dtype, not empty, and within the 32-bit indices that some libraries use."""
+    operands = [operand for operand in problem.operands if operand is not None]
+    if not operands or any(operand.dtype != operands[0].dtype for operand in operands):
+        return False
+    sizes = [operand.elements for operand in operands]
+    if layer := Convolution.of(problem):
+        sizes.append(math.prod(layer.out_shape))
+    elif problem.operator in MATRIX_PRODUCTS:
+        sizes.append(math.prod(operands[-2].shape[:-1]) * operands[-1].shape[-1])
+    return operands[0].dtype in FLOAT_DTYPES and all(0 < size <= _MOST_ELEMENTS for size in sizes)
+
+
+def workspace_bytes(problem: Problem) -> int:
+    """For one chunk. A CPU likes it near its cache; an accelerator needs more to stay busy."""
+    return WORKSPACE_BYTES * (1 if problem.device_type == "cpu" else 4)
+
+
+def has_fast_arithmetic(problem: Problem) -> bool:
+    """Whether the device computes in the problem's dtype, rather than emulating it."""
+    return problem.dtype == "float32" or computes_in(problem.dtype, problem.device_type)
+
+
+@functools.cache
+def computes_in(half_dtype: str, device_type: str) -> bool:
+    if device_type != "cpu":
+        return True
+    if half_dtype == "bfloat16" and platform.machine().lower() in ("x86_64", "amd64"):
+        # oneDNN also claims support where it emulates.
+        probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+        if probe is not None:
+            return bool(probe())
+    return onednn_supports(half_dtype)
+
+
+@functools.cache
+def onednn_supports(dtype: str) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == "float32":
+        return True
+    probe = getattr(
+        torch.ops.mkldnn, f"_is_mkldnn_{'fp16' if dtype == 'float16' else 'bf16'}_supported", None
+    )
+    return probe is not None and bool(probe())
