@@ -1,6 +1,28 @@
 """Builds the native kernels, and installs the hook that reads UNCLIFF_PLAN."""
 
-from setuptools import Distribution, setup
+import sysconfig
+from pathlib import Path
+
+from setuptools import Distribution, Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("src/uncliff/pytorch/kernels/cpu/csrc")
+# The library never calls Python, so one wheel serves every version that has a stable ABI.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+class BuildPlainLibrary(build_ext):
+    """The extension is a C library for ctypes, not a Python module."""
+
+    def get_export_symbols(self, ext: Extension) -> list[str]:
+        return []
+
+    def build_extension(self, ext: Extension) -> None:
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = ["/O2", "/std:c11"]
+        else:
+            ext.extra_compile_args = ["-O2", "-g0", "-std=c11", "-fno-strict-aliasing", "-fvisibility=hidden"]
+        super().build_extension(ext)
 
 
 class DistributionWithData(Distribution):
@@ -10,6 +32,17 @@ class DistributionWithData(Distribution):
 
 
 setup(
+    ext_modules=[
+        Extension(
+            "uncliff.pytorch.kernels.cpu._native",
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            py_limited_api=STABLE_ABI,
+            optional=True,  # Without a C compiler, uncliff still installs.
+        )
+    ],
+    cmdclass={"build_ext": BuildPlainLibrary},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if STABLE_ABI else {},
     distclass=DistributionWithData,
     # A wheel's data folder sits beside its purelib folder, which becomes site-packages.
     data_files=[("../purelib", ["uncliff.pth"])],

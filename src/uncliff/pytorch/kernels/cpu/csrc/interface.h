@@ -1,0 +1,56 @@
+/* The library's interface. `interface.py` mirrors these structures field for field.
+ *
+ * Sizes and strides count elements. The library never allocates: a kernel returns 0 once it has run,
+ * or, having done nothing, the bytes of workspace that it needs. */
+#pragma once
+
+#include <stdint.h>
+
+#define INTERFACE_VERSION 1
+
+typedef int64_t i64;
+
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+
+typedef struct {
+    void *tensors[4];
+    char *workspace; /* Aligned to 64 bytes. */
+    i64 workspace_bytes;
+    i64 threads;
+} Call;
+
+/* Tensors have five axes: batch, channel, depth, height, width. A gradient takes the place of the
+ * tensor that it is the gradient of. */
+enum { INPUT, WEIGHT, OUTPUT, BIAS };
+enum { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };
+
+typedef struct {
+    i64 direction, dtype, batch, channels, multiplier;
+    i64 in_size[3], out_size[3], kernel[3], stride[3], padding[3], dilation[3];
+    i64 input_strides[5], weight_strides[5], output_strides[5], bias_stride;
+} Depthwise;
+
+/* result[batch, row, column] = addend[batch, row, column]
+ *                            + sum over depth of left[batch, row, depth] * right[batch, depth, column]
+ * Each of the four indices runs over several axes, the last one fastest. */
+enum { LEFT, RIGHT, RESULT, ADDEND };
+enum { BLOCKED, BLOCKED_PACKING_LEFT, STREAMED_DOTS, STREAMED_ROWS };
+#define MAX_AXES 4
+
+typedef struct {
+    i64 rank, sizes[MAX_AXES], strides[4][MAX_AXES];
+} Index;
+
+typedef struct {
+    i64 method, dtypes[4], origins[4];
+    Index batch, rows, columns, depth;
+} Contraction;
+
+typedef struct {
+    i64 lanes, panel_columns;
+    i64 (*depthwise)(const Depthwise *, const Call *);
+    i64 (*contract)(const Contraction *, const Call *);
+    double (*multiply_add)(i64 rounds, i64 threads);
+} Kernels;
+
+extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;

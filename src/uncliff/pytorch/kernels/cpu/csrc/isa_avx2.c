@@ -1,0 +1,75 @@
+/* The kernels on AVX2 vectors, with FMA and F16C. */
+#include "platform.h"
+
+#ifdef ON_X86
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#elif defined(__GNUC__)
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define KERNELS kernels_avx2
+#define LANES 8
+#define REGISTERS 16
+typedef __m256 Vector;
+
+INLINE Vector broadcast(float value) { return _mm256_set1_ps(value); }
+INLINE Vector load(const float *from) { return _mm256_loadu_ps(from); }
+INLINE void store(float *to, Vector v) { _mm256_storeu_ps(to, v); }
+INLINE Vector add(Vector a, Vector b) { return _mm256_add_ps(a, b); }
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE float sum_lanes(Vector v) {
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE Vector load_as(const void *from, i64 dtype) {
+    if (dtype == FLOAT32) return load(from);
+    if (dtype == FLOAT16) return _mm256_cvtph_ps(_mm_loadu_si128(from));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16));
+}
+
+INLINE __m128i to_bfloat16(Vector v) {
+    __m256i bits = _mm256_castps_si256(v), is_nan = _mm256_castps_si256(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    bits = _mm256_srli_epi32(_mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff)), 16);
+    bits = _mm256_blendv_epi8(bits, _mm256_set1_epi32(0x7fc0), is_nan);
+    return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+}
+
+INLINE void store_as(void *to, i64 dtype, Vector v) {
+    if (dtype == FLOAT32) store(to, v);
+    else if (dtype == FLOAT16) _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+    else _mm_storeu_si128(to, to_bfloat16(v));
+}
+
+INLINE void transpose(Vector v[LANES]) {
+    Vector t[LANES], u[LANES];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
+        t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
+    }
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        u[i] = _mm256_shuffle_ps(t[i], t[i + 2], 0x44);
+        u[i + 1] = _mm256_shuffle_ps(t[i], t[i + 2], 0xee);
+        u[i + 2] = _mm256_shuffle_ps(t[i + 1], t[i + 3], 0x44);
+        u[i + 3] = _mm256_shuffle_ps(t[i + 1], t[i + 3], 0xee);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+    }
+}
+
+#include "partial_vectors.h"
+
+#include "kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

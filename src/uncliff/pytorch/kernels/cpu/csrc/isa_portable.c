@@ -1,0 +1,89 @@
+/* The kernels in plain C, for any processor. The compiler may vectorise the four lanes. */
+#include "platform.h"
+
+#define KERNELS kernels_portable
+#define LANES 4
+#define REGISTERS 16
+#define EACH_LANE for (int i = 0; i < LANES; i++)
+
+#if defined(__GNUC__) || defined(__clang__)
+typedef float Vector __attribute__((vector_size(16)));
+#define LANE(v, i) (v)[i]
+INLINE Vector broadcast(float value) { return (Vector){value, value, value, value}; }
+INLINE Vector add(Vector a, Vector b) { return a + b; }
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+#else
+typedef struct {
+    float lanes[LANES];
+} Vector;
+#define LANE(v, i) (v).lanes[i]
+INLINE Vector broadcast(float value) { return (Vector){{value, value, value, value}}; }
+
+INLINE Vector add(Vector a, Vector b) {
+    EACH_LANE LANE(a, i) += LANE(b, i);
+    return a;
+}
+
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+    EACH_LANE LANE(c, i) += LANE(a, i) * LANE(b, i);
+    return c;
+}
+#endif
+
+typedef union {
+    float value;
+    uint32_t bits;
+} Word;
+
+static float widen(uint16_t half, i64 dtype) {
+    if (dtype == BFLOAT16) return (Word){.bits = (uint32_t)half << 16}.value;
+    uint32_t magnitude = half & 0x7fffu;
+    Word word;
+    if (magnitude >= 0x7c00) word.bits = 0x7f800000 | magnitude << 13;
+    else if (magnitude >= 0x0400) word.bits = (magnitude << 13) + (112u << 23);
+    else word.value = (float)magnitude / 16777216.0f;
+    word.bits |= (uint32_t)(half & 0x8000) << 16;
+    return word.value;
+}
+
+/* Rounds to the nearest value, and a tie to the even one. */
+static uint16_t narrow(float value, i64 dtype) {
+    uint32_t bits = (Word){.value = value}.bits, magnitude = bits & 0x7fffffff, half;
+    if (magnitude > 0x7f800000) return dtype == BFLOAT16 ? 0x7fc0 : 0x7e00;
+    if (dtype == BFLOAT16) return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    if (magnitude >= 143u << 23) half = 0x7c00;
+    else if (magnitude >= 113u << 23) half = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    else /* Beside 0.5, the last place of a float is the step between subnormal halves. */
+        half = (Word){.value = (Word){.bits = magnitude}.value + 0.5f}.bits - (126u << 23);
+    return (uint16_t)(half | (bits >> 16 & 0x8000));
+}
+
+INLINE Vector load(const float *from) {
+    Vector v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(float *to, Vector v) { memcpy(to, &v, sizeof v); }
+INLINE float sum_lanes(Vector v) { return (LANE(v, 0) + LANE(v, 2)) + (LANE(v, 1) + LANE(v, 3)); }
+
+INLINE Vector load_as(const void *from, i64 dtype) {
+    if (dtype == FLOAT32) return load(from);
+    float values[LANES];
+    EACH_LANE values[i] = widen(((const uint16_t *)from)[i], dtype);
+    return load(values);
+}
+
+INLINE void store_as(void *to, i64 dtype, Vector v) {
+    if (dtype == FLOAT32) store(to, v);
+    else EACH_LANE ((uint16_t *)to)[i] = narrow(LANE(v, i), dtype);
+}
+
+INLINE void transpose(Vector v[LANES]) {
+    Vector original[LANES] = {v[0], v[1], v[2], v[3]};
+    UNROLL for (int row = 0; row < LANES; row++) UNROLL EACH_LANE LANE(v[row], i) = LANE(original[i], row);
+}
+
+#include "partial_vectors.h"
+
+#include "kernels.h"

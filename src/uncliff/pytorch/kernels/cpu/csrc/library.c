@@ -1,0 +1,59 @@
+/* Offers the kernels of each instruction set that this processor can run. */
+#include "platform.h"
+
+#ifdef ON_X86
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+
+enum { EAX, EBX, ECX, EDX };
+
+static uint32_t cpuid(int leaf, int name) {
+    int registers[4];
+#ifdef _MSC_VER
+    __cpuidex(registers, leaf, 0);
+#else
+    __cpuid_count(leaf, 0, registers[EAX], registers[EBX], registers[ECX], registers[EDX]);
+#endif
+    return (uint32_t)registers[name];
+}
+
+static uint32_t registers_saved_by_system(void) {
+#if defined(_MSC_VER) && !defined(__clang__)
+    return (uint32_t)_xgetbv(0);
+#else
+    uint32_t low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+#endif
+}
+
+static bool has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
+
+static bool runs_avx2(void) {
+    const uint32_t fma = 1u << 12, xsave = 1u << 27, avx = 1u << 28, f16c = 1u << 29, avx2 = 1u << 5;
+    return cpuid(0, EAX) >= 7 && has_all(cpuid(1, ECX), fma | xsave | avx | f16c) &&
+           has_all(cpuid(7, EBX), avx2) && has_all(registers_saved_by_system(), 0x06);
+}
+
+static bool runs_avx512(void) {
+    const uint32_t foundation = 1u << 16, dq = 1u << 17, bw = 1u << 30, vl = 1u << 31;
+    return runs_avx2() && has_all(cpuid(7, EBX), foundation | dq | bw | vl) &&
+           has_all(registers_saved_by_system(), 0xe6);
+}
+#endif
+
+EXPORT i64 uncliff_interface_version(void) { return INTERFACE_VERSION; }
+
+EXPORT const Kernels *uncliff_kernels(const char *instruction_set) {
+#ifdef ON_X86
+    if (!strcmp(instruction_set, "avx512") && runs_avx512()) return &kernels_avx512;
+    if (!strcmp(instruction_set, "avx2") && runs_avx2()) return &kernels_avx2;
+#endif
+#ifdef ON_ARM
+    if (!strcmp(instruction_set, "neon")) return &kernels_neon;
+#endif
+    return strcmp(instruction_set, "portable") ? NULL : &kernels_portable;
+}

@@ -1,0 +1,10 @@
+/* Parallel loops on the OpenMP runtime that PyTorch has loaded. */
+#pragma once
+
+#include "interface.h"
+
+/* Runs tasks `first` to `end - 1`. `share`, below the thread count, picks a private workspace. */
+typedef void Tasks(const void *job, i64 first, i64 end, i64 share);
+
+/* The division into shares depends only on the two counts, so results repeat bit for bit. */
+void run_tasks(Tasks *tasks, const void *job, i64 task_count, i64 threads);

@@ -1,0 +1,45 @@
+"""The structures of csrc/interface.h, field for field."""
+
+from __future__ import annotations
+
+from ctypes import CFUNCTYPE, Structure, c_char_p, c_double, c_int64
+from struct import Struct
+
+VERSION = 1
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+MAX_AXES = 4
+
+# Four tensors, the workspace, its size and the thread count. Packing is quicker than a Structure.
+CALL = Struct("5P2q")
+
+
+class Depthwise(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("direction", "dtype", "batch", "channels", "multiplier")),
+        *((name, c_int64 * 3) for name in ("in_size", "out_size", "kernel", "stride", "padding", "dilation")),
+        *((name, c_int64 * 5) for name in ("input_strides", "weight_strides", "output_strides")),
+        ("bias_stride", c_int64),
+    )
+
+
+class Index(Structure):
+    _fields_ = (("rank", c_int64), ("sizes", c_int64 * MAX_AXES), ("strides", c_int64 * MAX_AXES * 4))
+
+
+class Contraction(Structure):
+    _fields_ = (
+        ("method", c_int64),
+        ("dtypes", c_int64 * 4),
+        ("origins", c_int64 * 4),
+        *((name, Index) for name in ("batch", "rows", "columns", "depth")),
+    )
+
+
+class Kernels(Structure):
+    _fields_ = (
+        ("lanes", c_int64),
+        ("panel_columns", c_int64),
+        ("depthwise", CFUNCTYPE(c_int64, c_char_p, c_char_p)),
+        ("contract", CFUNCTYPE(c_int64, c_char_p, c_char_p)),
+        ("multiply_add", CFUNCTYPE(c_double, c_int64, c_int64)),
+    )

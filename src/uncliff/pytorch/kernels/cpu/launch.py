@@ -1,0 +1,49 @@
+"""Calls a kernel, lending it the calling thread's workspace."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from uncliff.pytorch.kernels.cpu.interface import CALL
+
+CPU = torch.device("cpu")
+
+# Takes the addresses of four tensors; 0 stands for an absent one.
+Launch = Callable[[int, int, int, int], None]
+
+_ALIGNMENT = 64
+# Fresh pages cost more than a small kernel does, so a workspace is kept unless it is unusually large.
+_KEPT_BYTES_PER_THREAD = 8 << 20
+
+
+class _Workspace:
+    def __init__(self, size_bytes: int) -> None:
+        self._memory = np.empty(size_bytes + _ALIGNMENT - 1, np.uint8)
+        self.address = -(-self._memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        self.size_bytes = size_bytes
+
+
+class _PerThread(threading.local):
+    workspace = _Workspace(0)
+
+
+_per_thread = _PerThread()
+
+
+def launcher(kernel: Callable[[bytes, bytes], int], problem: bytes) -> Launch:
+    pack, thread_count = CALL.pack, torch.get_num_threads
+
+    def launch(first: int, second: int, third: int, fourth: int) -> None:
+        workspace, threads = _per_thread.workspace, thread_count()
+        while needed_bytes := kernel(
+            problem, pack(first, second, third, fourth, workspace.address, workspace.size_bytes, threads)
+        ):
+            workspace = _Workspace(needed_bytes)
+            if needed_bytes <= threads * _KEPT_BYTES_PER_THREAD:
+                _per_thread.workspace = workspace
+
+    return launch

@@ -1,0 +1,152 @@
+"""One pass of a convolution, seen as a pass of an ordinary (not transposed) one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, Operand, Problem
+from uncliff.pytorch.kernels.cpu import operands
+from uncliff.pytorch.tensors import Kernel
+
+
+class Direction(IntEnum):
+    FORWARD = 0
+    INPUT_GRADIENT = 1
+    WEIGHT_GRADIENT = 2
+
+
+# Takes the input, weight, output and bias, and fills the one that the direction names.
+Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], None]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A gradient stands in the place of the tensor that it is the gradient of.
+
+    A transposed convolution is the input gradient of an ordinary one, so there the input and the
+    output change places, and the bias goes with the input.
+    """
+
+    direction: Direction
+    geometry: Convolution
+    input: Operand
+    weight: Operand
+    output: Operand
+    bias: Operand | None
+
+
+def convolution_kernel(problem: Problem, plan: Callable[[Pass], Compute | None]) -> Kernel | None:
+    layer = Convolution.of(problem)
+    if layer is None or not operands.supported(problem) or not _is_valid(layer):
+        return None
+    if problem.operator == CONVOLUTION:
+        return _forward(problem, layer, plan)
+    if problem.operand(0).shape != layer.out_shape:
+        return None
+    return (_input_gradient if problem.operator == INPUT_GRADIENT else _weight_gradient)(problem, layer, plan)
+
+
+def _is_valid(layer: Convolution) -> bool:
+    """Stock is left to report what is wrong with the others."""
+    geometry = (layer.in_size, layer.stride, layer.padding, layer.dilation)
+    if not 1 <= layer.rank <= 3 or any(len(values) != layer.rank for values in geometry):
+        return False
+    if min(*layer.weight.shape, *layer.in_size, *layer.stride, *layer.dilation, layer.groups) < 1:
+        return False
+    if layer.transposed and len(layer.output_padding) != layer.rank:
+        return False
+    filters, per_group = layer.weight.shape[:2]
+    return (
+        min(*layer.padding, *layer.output_padding, 0) == 0
+        and min(layer.out_size) >= 1
+        and filters % layer.groups == 0
+        and layer.in_channels == (filters if layer.transposed else per_group * layer.groups)
+    )
+
+
+def _result(layer: Convolution, shape: tuple[int, ...]) -> Operand:
+    return operands.dense(layer.input.dtype, shape, channels_last=operands.stock_is_channels_last(layer))
+
+
+def _forward(problem: Problem, layer: Convolution, plan: Callable[[Pass], Compute | None]) -> Kernel | None:
+    result, bias = _result(layer, layer.out_shape), problem.operands[2]
+    if bias and bias.shape != (layer.out_channels,):
+        return None
+    mapping = _mapping(layer, layer.input, result, bias, plan, of_output=not layer.transposed)
+    if mapping is None:
+        return None
+    read_bias = operands.reader(bias) if bias else None
+
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return mapping(input, weight, read_bias(bias) if read_bias and bias is not None else None)
+
+    return kernel
+
+
+def _input_gradient(
+    problem: Problem, layer: Convolution, plan: Callable[[Pass], Compute | None]
+) -> Kernel | None:
+    result = _result(layer, layer.input.shape)
+    mapping = _mapping(layer, problem.operand(0), result, None, plan, of_output=layer.transposed)
+    return mapping and (lambda grad_output, input, weight: mapping(grad_output, weight, None))
+
+
+def _mapping(
+    layer: Convolution,
+    source: Operand,
+    result: Operand,
+    bias: Operand | None,
+    plan: Callable[[Pass], Compute | None],
+    *,
+    of_output: bool,
+) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+    if of_output:
+        compute = plan(Pass(Direction.FORWARD, layer, source, layer.weight, result, bias))
+    else:
+        compute = plan(Pass(Direction.INPUT_GRADIENT, layer, result, layer.weight, source, bias))
+    if compute is None:
+        return None
+    read_source, read_weight = operands.reader(source), operands.reader(layer.weight)
+    allocate = operands.allocator(result)
+
+    def mapping(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = allocate()
+        if of_output:
+            compute(read_source(source), read_weight(weight), result, bias)
+        else:
+            compute(result, read_weight(weight), read_source(source), bias)
+        return result
+
+    return mapping
+
+
+def _weight_gradient(
+    problem: Problem, layer: Convolution, plan: Callable[[Pass], Compute | None]
+) -> Kernel | None:
+    gradient, result = problem.operand(0), _result(layer, layer.weight.shape)
+    bias = operands.dense(problem.dtype, (layer.out_channels,)) if problem.options.get("bias") else None
+    if layer.transposed:
+        compute = plan(Pass(Direction.WEIGHT_GRADIENT, layer, gradient, result, layer.input, None))
+    else:
+        compute = plan(Pass(Direction.WEIGHT_GRADIENT, layer, layer.input, result, gradient, bias))
+    if compute is None:
+        return None
+    read_gradient, read_input = operands.reader(gradient), operands.reader(layer.input)
+    allocate_weight, allocate_bias = operands.allocator(result), bias and operands.allocator(bias)
+
+    def kernel(grad_output: Tensor, input: Tensor, weight: Tensor) -> Any:
+        grad_weight = allocate_weight()
+        if layer.transposed:
+            compute(read_gradient(grad_output), grad_weight, read_input(input), None)
+            return grad_weight, grad_output.sum((0, *range(2, layer.rank + 2))) if bias else None
+        grad_bias = allocate_bias() if allocate_bias else None
+        compute(read_input(input), grad_weight, read_gradient(grad_output), grad_bias)
+        return grad_weight, grad_bias
+
+    return kernel

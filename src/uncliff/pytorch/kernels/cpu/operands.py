@@ -1,0 +1,83 @@
+"""The tensors that a kernel reads and writes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import FLOAT_DTYPES, Operand, Problem
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.launch import CPU
+from uncliff.pytorch.tensors import dtype_named
+
+
+def supported(problem: Problem) -> bool:
+    return (
+        problem.device_type == "cpu"
+        and problem.dtype in FLOAT_DTYPES
+        and all(operand is None or operand.dtype == problem.dtype for operand in problem.operands)
+        and library.unavailable_reason() is None
+    )
+
+
+def dense(dtype: str, shape: Sequence[int], *, channels_last: bool = False) -> Operand:
+    order = [0, *range(2, len(shape)), 1] if channels_last else range(len(shape))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return Operand(dtype, tuple(shape), tuple(strides))
+
+
+def stock_is_channels_last(layer: Convolution) -> bool:
+    """Whether PyTorch returns this layer's results channels-last. It never does in one dimension."""
+    return layer.rank > 1 and (_looks_channels_last(layer.input) or _looks_channels_last(layer.weight))
+
+
+def _looks_channels_last(operand: Operand) -> bool:
+    """PyTorch's own test, which settles the ambiguous cases of size-one axes as contiguous."""
+    least = operand.strides[1]
+    if least == 0:
+        return False
+    for axis in (1, *range(len(operand.shape) - 1, 1, -1), 0):
+        if operand.strides[axis] < least or (axis == 0 and least == operand.strides[1]):
+            return False
+        least = operand.strides[axis] * operand.shape[axis]
+    return True
+
+
+def allocator(operand: Operand) -> Callable[[], Tensor]:
+    dtype = dtype_named(operand.dtype)
+    return functools.partial(torch.empty_strided, operand.shape, operand.strides, dtype=dtype, device=CPU)
+
+
+def reader(operand: Operand) -> Callable[[Tensor], Tensor]:
+    """Gives a tensor that is safe to read as this operand: the kernels trust addresses blindly."""
+    shape, strides, dtype = operand.shape, operand.strides, dtype_named(operand.dtype)
+
+    def conforming(tensor: Tensor) -> Tensor:
+        if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+            raise ValueError(
+                f"This kernel was built for {operand.dtype} {list(shape)} on the CPU, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+        if tensor.stride() == strides and not tensor.is_neg():
+            return tensor
+        return _restrided(tensor, strides)
+
+    return conforming
+
+
+def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A conversion of dtype packs the gaps and repeats that the planned strides may have."""
+    axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
+    if not tensor.is_neg() and all(size <= 1 or actual == planned for size, actual, planned in axes):
+        return tensor
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=CPU)
+    stored = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[stored] = tensor[stored]
+    return copy

@@ -1,0 +1,24 @@
+"""The processor's peak rate of float32 arithmetic."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from uncliff.pytorch.kernels.cpu import library
+
+_SECONDS = 0.05
+_ROUNDS_PER_SAMPLE = 400_000  # A few milliseconds.
+
+
+def peak_flops_per_second() -> float | None:
+    """On all of PyTorch's threads. The best of several short samples, since noise only slows one."""
+    if library.unavailable_reason():
+        return None
+    multiply_add, threads = library.current().kernels.multiply_add, torch.get_num_threads()
+    best, deadline = 0.0, time.perf_counter() + _SECONDS
+    while (start := time.perf_counter()) < deadline or not best:
+        flops = multiply_add(_ROUNDS_PER_SAMPLE, threads)
+        best = max(best, flops / (time.perf_counter() - start))
+    return best

@@ -1,0 +1,147 @@
+"""Seeded random problems for the native kernels, and their check against float64."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Problem
+from uncliff.pytorch.stock import stock_kernel
+from uncliff.pytorch.tensors import Kernel, as_tuple, describe
+
+DTYPES = (torch.float32, torch.float32, torch.float16, torch.bfloat16)
+LAYOUTS = ("contiguous", "contiguous", "channels-last", "channels-last", "permuted", "sliced", "expanded")
+
+
+@dataclass
+class Case:
+    operator: str
+    tensors: tuple[Tensor | None, ...]
+    options: dict
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.operator, "cpu", tuple(map(describe, self.tensors)), self.options)
+
+    def in_float64(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> tuple:
+        widened = (None if each is None else change(each.double().contiguous()) for each in self.tensors)
+        return as_tuple(stock_kernel(self.problem)(*widened))
+
+
+def tensor(rng: random.Random, shape: tuple[int, ...], dtype: torch.dtype, layout: str = "") -> Tensor:
+    layout = layout or rng.choice(LAYOUTS)
+    order = list(range(len(shape)))
+    if layout == "channels-last" and len(shape) > 1:
+        order = [0, *order[2:], 1] if len(shape) > 2 else [1, 0]
+    elif layout == "permuted":
+        rng.shuffle(order)
+    stored, steps = list(shape), [1] * len(shape)
+    axis = rng.randrange(len(shape))
+    if layout == "sliced":
+        stored[axis], steps[axis] = 2 * shape[axis], 2
+    elif layout == "expanded":
+        stored[axis] = 1
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    values = torch.randn([stored[axis] for axis in order], generator=generator).to(dtype)
+    values = values.permute([order.index(axis) for axis in range(len(shape))])
+    return values[tuple(slice(None, None, step) for step in steps)].expand(shape)
+
+
+def convolution_cases(
+    rng: random.Random,
+    *,
+    batch: int,
+    channels: tuple[int, int],
+    groups: int,
+    size: tuple[int, ...],
+    kernel: tuple[int, ...],
+    dtype: torch.dtype = torch.float32,
+    layout: str = "",
+    transposed: bool = False,
+    **geometry: tuple[int, ...],
+) -> list[Case]:
+    """All three passes of one layer."""
+    rank, (inputs, outputs) = len(size), channels
+    ones, zeros = (1,) * rank, (0,) * rank
+    options = {"stride": ones, "padding": zeros, "dilation": ones, "output_padding": zeros, **geometry}
+    options |= {"transposed": transposed, "groups": groups}
+    filters = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    input = tensor(rng, (batch, inputs, *size), dtype, layout)
+    weight = tensor(rng, (*filters, *kernel), dtype, layout and "contiguous")
+    bias = tensor(rng, (outputs,), dtype) if rng.random() < 0.6 else None
+    forward = Case(CONVOLUTION, (input, weight, bias), options)
+    gradient = tensor(rng, Convolution.of(forward.problem).out_shape, dtype, layout)
+    return [
+        forward,
+        Case(INPUT_GRADIENT, (gradient, input, weight), options),
+        Case(WEIGHT_GRADIENT, (gradient, input, weight), {**options, "bias": bias is not None}),
+    ]
+
+
+def random_convolutions(seed: int, layers: int, *, depthwise: bool) -> Iterator[Case]:
+    rng = random.Random(seed)
+    for _ in range(layers):
+        rank, transposed = rng.choice((1, 2, 2, 3)), rng.random() < 0.25
+        if depthwise:
+            groups = rng.choice((2, 3, 8, 17, 35))
+            channels = (groups, groups * (1 if transposed else rng.choice((1, 1, 2, 3))))
+        else:
+            groups = rng.choice((1, 1, 1, 2, 3))
+            channels = tuple(groups * rng.choice((1, 2, 3, 8, 17, 70 // rank // groups)) for _ in range(2))
+        kernel = tuple(rng.randint(1, (20, 8, 3)[rank - 1]) for _ in range(rank))
+        stride, dilation = (tuple(rng.choice((1, 1, 1, 2, 3, 4)) for _ in range(rank)) for _ in range(2))
+        reach = [(taps - 1) * spacing for taps, spacing in zip(kernel, dilation, strict=True)]
+        padding = tuple(rng.randint(0, each // 2 if transposed else each + 1) for each in reach)
+        least = [1 if transposed else max(1, r + 1 - 2 * p) for r, p in zip(reach, padding, strict=True)]
+        yield from convolution_cases(
+            rng,
+            batch=rng.choice((0, 1, 1, 1, 2, 2, 3, 3)),
+            channels=channels,
+            groups=groups,
+            size=tuple(each + rng.choice((0, rng.randint(0, (90, 18, 5)[rank - 1]))) for each in least),
+            kernel=kernel,
+            dtype=rng.choice(DTYPES),
+            transposed=transposed,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            output_padding=tuple(rng.randrange(each) if transposed else 0 for each in stride),
+        )
+
+
+def random_products(seed: int, count: int) -> Iterator[Case]:
+    rng = random.Random(seed)
+    for _ in range(count):
+        sizes = (0, 1, 1, 2, 5, 8, 13, 16, 17, 49, 64, 100, 131, 300)
+        rows, depth, columns, dtype = *(rng.choice(sizes) for _ in range(3)), rng.choice(DTYPES)
+        operator = rng.choice(("mm", "addmm", "bmm"))
+        batch = (rng.choice((0, 1, 3, 3)),) if operator == "bmm" else ()
+        factors = tensor(rng, (*batch, rows, depth), dtype), tensor(rng, (*batch, depth, columns), dtype)
+        if operator == "addmm":
+            shape = rng.choice(((columns,), (columns,), (1,), (rows, 1), (rows, columns)))
+            yield Case(
+                operator, (tensor(rng, shape, dtype), *factors), {"alpha": 1, "beta": rng.choice((0, 1, 1))}
+            )
+        else:
+            yield Case(operator, factors, {})
+
+
+def check(build: Callable[[Problem], Kernel | None], case: Case) -> None:
+    """Allows float32 rounding relative to the sum of magnitudes, then one rounding to the dtype."""
+    kernel = build(case.problem)
+    assert kernel is not None, case.problem
+    results = as_tuple(kernel(*case.tensors))
+    for result, exact, scale in zip(results, case.in_float64(), case.in_float64(torch.abs), strict=True):
+        if exact is None:
+            assert result is None
+            continue
+        assert (result.shape, result.dtype) == (exact.shape, case.tensors[0].dtype), case.problem
+        finite, limits = exact.isfinite(), torch.finfo(result.dtype)
+        allowed = 1e-6 * scale + limits.eps * (exact.abs() + limits.tiny) / 2
+        assert ((result - exact).abs() <= allowed)[finite].all(), case.problem
+        torch.testing.assert_close(result[~finite].double(), exact[~finite], equal_nan=True)
