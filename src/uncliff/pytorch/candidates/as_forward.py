@@ -18,6 +18,7 @@ from uncliff.pytorch.candidates.support.passes import (
     convolve,
     mirrored,
     promising_when,
+    reversed_pass,
 )
 from uncliff.pytorch.candidates.support.windows import crop, window
 
@@ -27,8 +28,7 @@ _MOST_PHASES = 8
 def _backward(layer: Pass, output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if layer.strided:
         return add_bias(_backward_by_phase(layer, output, weight), bias)
-    axes = zip(layer.kernel, layer.padding, layer.dilation, strict=True)
-    margins = [gap * (taps - 1) - pad for taps, pad, gap in axes]
+    margins = reversed_pass(layer).padding
     # Padding wider than the kernel's reach made outputs that no input touches.
     needed = [
         range(max(-each, 0), size + min(each, 0)) for each, size in zip(margins, layer.out_size, strict=True)

@@ -36,3 +36,4 @@ class Candidate:
     fewer_flops: bool = False  # Than the direct method, so it may pass 100% of the roofline.
     promising: Callable[[Problem], bool] = _always
     order: int = 50  # Lower races earlier, which matters when time runs out.
+    also_in_float32: bool = True  # Offer "float32+name" for half-precision convolutions and products.

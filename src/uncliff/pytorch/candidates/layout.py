@@ -22,8 +22,11 @@ _UNREAD_OPERAND = {CONVOLUTION: None, INPUT_GRADIENT: 1, WEIGHT_GRADIENT: 2}
 
 def _in_layout(channels_last: bool) -> Build:
     def build(problem: Problem) -> Kernel | None:
-        if Convolution.of(problem) is None or not is_ordinary(problem):
+        layer = Convolution.of(problem)
+        if layer is None or not is_ordinary(problem):
             return None
+        if channels_last and layer.rank == 3 and 1 in (layer.in_channels, layer.out_channels):
+            return None  # With one channel and a stride, PyTorch 2.13 returns uninitialised memory.
         return in_pieces(problem, lambda piece: _relaid(piece, channels_last))
 
     return build

@@ -15,7 +15,7 @@ _FEWEST_PER_BATCH_ITEM = 1 << 22
 
 
 def _build(problem: Problem) -> Kernel | None:
-    if problem.operator not in MATRIX_PRODUCTS or not ONEDNN.serves(problem):
+    if problem.operator not in MATRIX_PRODUCTS or not ONEDNN.serves(problem.device_type, problem.dtype):
         return None
     whole = product_kernel(problem, onednn_affine)
     left = problem.operand(-2)

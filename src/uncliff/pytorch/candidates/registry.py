@@ -24,10 +24,17 @@ def all_candidates() -> dict[str, Candidate]:
         (native if module.name.startswith("native_") else rewrites).extend(found)
     plugins = plugin_candidates({each.name for each in (*native, *rewrites, *AROUND_STOCK)})
 
-    first = [*native, *(in_float32(each, reads_half=True) for each in native)]
-    rest = [*AROUND_STOCK, *rewrites, *map(in_float32, rewrites), *plugins]
-    rest += [in_float32(each, reads_half=True) for each in plugins]
+    first = _with_float32(native, reads_half=True)
+    rest = [
+        *AROUND_STOCK,
+        *_with_float32(rewrites, reads_half=False),
+        *_with_float32(plugins, reads_half=True),
+    ]
     return {each.name: each for each in first + sorted(rest, key=lambda each: each.order)}
+
+
+def _with_float32(plain: list[Candidate], *, reads_half: bool) -> list[Candidate]:
+    return plain + [in_float32(each, reads_half=reads_half) for each in plain if each.also_in_float32]
 
 
 def entrants(problem: Problem, *, unsafe: bool = False) -> list[tuple[Candidate, Kernel]]:

@@ -181,7 +181,7 @@ def _onednn_may_win(layer: Pass, problem: Problem) -> bool:
 
 
 def _build(library: Library, problem: Problem) -> Kernel | None:
-    if Pass.of(problem) is None or not library.serves(problem):
+    if Pass.of(problem) is None or not library.serves(problem.device_type, problem.dtype):
         return None
     forward, backward = functools.partial(_forward, library), functools.partial(_backward, library)
     return Rewrite(forward, backward, functools.partial(_weights, library)).build(problem)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -164,6 +164,23 @@ def mirrored(weight: Tensor, groups: int) -> Tensor:
     return swapped.flip(list(range(3, swapped.dim()))).flatten(0, 1)
 
 
+def reversed_pass(layer: Pass) -> Pass:
+    """The forward pass that, with `mirrored` weights, is an unstrided layer's backward pass.
+
+    Its padding may be negative, which crops.
+    """
+    axes = zip(layer.kernel, layer.padding, layer.dilation, strict=True)
+    return replace(
+        layer,
+        direction="forward",
+        in_channels=layer.out_channels,
+        out_channels=layer.in_channels,
+        in_size=layer.out_size,
+        out_size=layer.in_size,
+        padding=tuple(gap * (taps - 1) - pad for taps, pad, gap in axes),
+    )
+
+
 def convolve(
     input: Tensor,
     weight: Tensor,
@@ -175,6 +192,22 @@ def convolve(
 ) -> Tensor:
     bias = None if bias is None else bias.contiguous()
     return torch.convolution(input, weight, bias, stride, padding, dilation, False, (0,), groups)
+
+
+def weight_gradient(
+    input: Tensor,
+    output: Tensor,
+    kernel: Sizes,
+    groups: int,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+) -> Tensor:
+    unread = input.new_empty(output.shape[1], input.shape[1] // groups, *kernel)
+    gradient: Tensor = torch.ops.aten.convolution_backward.default(
+        output, input, unread, None, stride, padding, dilation, False, (0,), groups, (False, True, False)
+    )[1]
+    return gradient
 
 
 def _bias_gradient(grad_output: Tensor) -> Tensor:

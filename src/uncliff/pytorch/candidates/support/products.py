@@ -22,7 +22,7 @@ class Library:
     """`multiply(left, right, out=None)` is `torch.bmm`."""
 
     multiply: Callable[..., Tensor]
-    serves: Callable[[Problem], bool]
+    serves: Callable[[str, str], bool]  # Device type, dtype.
 
 
 def product_kernel(problem: Problem, affine: Affine) -> Kernel | None:
@@ -82,12 +82,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def _onednn_serves(problem: Problem) -> bool:
-    return (
-        problem.device_type == "cpu"
-        and onednn_supports(problem.dtype)
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+def _onednn_serves(device_type: str, dtype: str) -> bool:
+    return device_type == "cpu" and onednn_supports(dtype) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _onednn_multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -102,5 +98,5 @@ def _stock_multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> T
     return torch.mm(left[0], right[0], out=None if out is None else out[0])[None]
 
 
-STOCK = Library(_stock_multiply, lambda problem: True)
+STOCK = Library(_stock_multiply, lambda device_type, dtype: True)
 ONEDNN = Library(_onednn_multiply, _onednn_serves)
