@@ -92,7 +92,8 @@ def random_convolutions(seed: int, layers: int, *, depthwise: bool) -> Iterator[
             channels = (groups, groups * (1 if transposed else rng.choice((1, 1, 2, 3))))
         else:
             groups = rng.choice((1, 1, 1, 2, 3))
-            channels = tuple(groups * rng.choice((1, 2, 3, 8, 17, 70 // rank // groups)) for _ in range(2))
+            per_group = (1 if groups == 1 else 2, 2, 3, 8, 17, 70 // rank // groups)
+            channels = (groups * rng.choice(per_group), groups * rng.choice(per_group))
         kernel = tuple(rng.randint(1, (20, 8, 3)[rank - 1]) for _ in range(rank))
         stride, dilation = (tuple(rng.choice((1, 1, 1, 2, 3, 4)) for _ in range(rank)) for _ in range(2))
         reach = [(taps - 1) * spacing for taps, spacing in zip(kernel, dilation, strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_double, c_int64
 from struct import Struct
 
-VERSION = 1
+VERSION = 2
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 MAX_AXES = 4
 

@@ -15,6 +15,8 @@ typedef struct {
     i64 row_count, column_count;
 } Block;
 
+static const Step ORIGIN = {0, 1};
+
 #define MIN_VECTOR_RUN 3
 #define ROWS_AHEAD 8
 

@@ -160,14 +160,14 @@ static void move_filter(const Tiling *tiling, const Call *call, i64 index, float
     const Depthwise *layer = tiling->layer;
     i64 channel = index / layer->multiplier * LANES, count = lesser(LANES, layer->channels - channel);
     i64 first = channel * layer->multiplier + index % layer->multiplier;
-    Step lanes[LANES], origin = {0, 1};
+    Step lanes[LANES];
     nested_steps(taps, 0, tiling->taps, 3, layer->kernel, layer->weight_strides + 2);
     for (int part = 0; part < 2; part++) {
         void *base = call->tensors[part ? BIAS : WEIGHT];
         i64 stride = part ? layer->bias_stride : layer->weight_strides[0];
         if (!base) continue;
         even_steps(lanes, count, stride * layer->multiplier);
-        Block block = {element(base, layer->dtype, first * stride), layer->dtype, part ? &origin : taps, lanes,
+        Block block = {element(base, layer->dtype, first * stride), layer->dtype, part ? &ORIGIN : taps, lanes,
                        part ? 1 : tiling->taps, count};
         if (layer->direction == WEIGHT_GRADIENT) scatter(&block, filter + part * tiling->taps * LANES, LANES);
         else gather(filter + part * tiling->taps * LANES, LANES, &block);

@@ -81,10 +81,6 @@ static void correlate_tile(const Depthwise *layer, const Tile *input, const Tile
     }
 }
 
-static void add_vectors(float *to, const float *from, i64 floats) {
-    for (i64 i = 0; i < floats; i += LANES) store(to + i, add(load(to + i), load(from + i)));
-}
-
 static void sum_vectors(float *to, const float *values, i64 count) {
     Vector sums[4] = {broadcast(0), broadcast(0), broadcast(0), broadcast(0)};
     i64 at = 0;

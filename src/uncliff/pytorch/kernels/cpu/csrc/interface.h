@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#define INTERFACE_VERSION 1
+#define INTERFACE_VERSION 2
 
 typedef int64_t i64;
 

@@ -10,17 +10,35 @@
 /* Waking the team costs more than it saves on less work than this, counted in multiply-adds. */
 static i64 threads_for(double work, const Call *call) { return work < 1e5 ? 1 : call->threads; }
 
+static void add_vectors(float *to, const float *from, i64 floats) {
+    for (i64 i = 0; i < floats; i += LANES) store(to + i, add(load(to + i), load(from + i)));
+}
+
 #include "blocks.h"
 #include "peak.h"
 
 #include "depthwise_tiles.h"
-
 #include "depthwise_sweep.h"
 #include "depthwise_weight_gradient.h"
+
+#include "indices.h"
+#include "microkernel.h"
+#include "contraction_blocked.h"
+#include "contraction_streamed.h"
 
 static i64 depthwise(const Depthwise *layer, const Call *call) {
     if (layer->direction == WEIGHT_GRADIENT) return depthwise_weight_gradient(layer, call);
     return depthwise_sweep(layer, call);
 }
 
-const Kernels KERNELS = {LANES, 0, depthwise, NULL, multiply_add_in_registers};
+static i64 contract(const Contraction *problem, const Call *call) {
+    double batch = (double)index_size(&problem->batch), rows = (double)index_size(&problem->rows);
+    double columns = (double)index_size(&problem->columns), depth = (double)index_size(&problem->depth);
+    if (batch * rows * columns == 0) return 0;
+    i64 threads = threads_for(batch * (rows + 4) * columns * (depth + 4), call);
+    if (problem->method == STREAMED_DOTS || problem->method == STREAMED_ROWS)
+        return contract_streamed(problem, call, threads);
+    return contract_blocked(problem, call, threads);
+}
+
+const Kernels KERNELS = {LANES, PANEL_COLUMNS, depthwise, contract, multiply_add_in_registers};

@@ -1,0 +1,174 @@
+"""Sums of products over strided axes, which is what matrix products and convolutions both are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from uncliff.pytorch.kernels.cpu import interface, library
+from uncliff.pytorch.kernels.cpu.launch import Launch, launcher
+
+_MAX_STREAMED_ROWS = 16
+_MAX_STREAMED_LEFT_ELEMENTS = 1 << 18
+
+
+class Axis(NamedTuple):
+    """A size, and the stride along it in each tensor."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    result: int = 0
+    addend: int = 0
+
+
+Index = tuple[Axis, ...]
+
+
+class Method(IntEnum):
+    BLOCKED = 0
+    BLOCKED_PACKING_LEFT = 1
+    STREAMED_DOTS = 2
+    STREAMED_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, rows, columns] = addend[...] + left[batch, rows, depth] @ right[batch, depth, columns]
+
+    Dtypes and origins (the offset of the first element) are in the order left, right, result, addend.
+    """
+
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    dtypes: tuple[str, str, str, str]
+    origins: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+    def transposed(self) -> Contraction:
+        """The same sums, with the factors exchanged."""
+
+        def exchanged(index: Index) -> Index:
+            return tuple(
+                Axis(size, right, left, result, addend) for size, left, right, result, addend in index
+            )
+
+        return Contraction(
+            *map(exchanged, (self.batch, self.columns, self.rows, self.depth)),
+            dtypes=(self.dtypes[1], self.dtypes[0], *self.dtypes[2:]),
+            origins=(self.origins[1], self.origins[0], *self.origins[2:]),
+        )
+
+
+class _Schedule(NamedTuple):
+    cycles: float
+    method: Method
+    arrangement: Contraction
+    exchanges_factors: bool
+
+
+def contraction_launcher(contraction: Contraction) -> Launch:
+    """Takes the addresses of the left factor, the right factor, the result and the addend."""
+    best = min(_schedules(contraction), key=lambda schedule: schedule.cycles)
+    launch = launcher(library.current().kernels.contract, _encode(best.arrangement, best.method))
+    if best.exchanges_factors:
+        return lambda left, right, result, addend: launch(right, left, result, addend)
+    return launch
+
+
+def _schedules(contraction: Contraction) -> Iterator[_Schedule]:
+    """Either factor can be the packed one, and each index can follow either of its tensors."""
+    for exchanges, each in ((False, contraction), (True, contraction.transposed())):
+        for rows, columns, depth in itertools.product(
+            _orders(each.rows, "left", "result"),
+            _orders(each.columns, "right", "result"),
+            _orders(each.depth, "left", "right"),
+        ):
+            arranged = replace(each, batch=_merged(each.batch), rows=rows, columns=columns, depth=depth)
+            for method, cycles in _estimates(arranged):
+                yield _Schedule(cycles, method, arranged, exchanges)
+
+
+def _orders(index: Index, *tensors: str) -> list[Index]:
+    orders = (sorted(index, key=lambda axis: -abs(getattr(axis, tensor))) for tensor in tensors)
+    return list(dict.fromkeys(map(_merged, orders)))
+
+
+def _merged(index: Sequence[Axis]) -> Index:
+    merged: list[Axis] = []
+    for axis in index:
+        if axis.size == 0:
+            return (Axis(0),)
+        if merged and merged[-1][1:] == tuple(stride * axis.size for stride in axis[1:]):
+            merged[-1] = axis._replace(size=merged[-1].size * axis.size)
+        elif axis.size > 1:
+            merged.append(axis)
+    return tuple(merged) or (Axis(1),)
+
+
+def _size(index: Index) -> int:
+    return math.prod(axis.size for axis in index)
+
+
+def _run(index: Index, tensor: str) -> int:
+    """How many elements in a row are neighbours in memory."""
+    run = 1
+    for axis in reversed(index):
+        if getattr(axis, tensor) != run:
+            break
+        run *= axis.size
+    return run
+
+
+def _copy_cycles(rows: Index, columns: Index, tensor: str, lanes: int) -> float:
+    """For one element, by the route that csrc/blocks.h takes."""
+    across, down = (min(_run(index, tensor), lanes) for index in (columns, rows))
+    memory = 4 / lanes
+    if across >= min(lanes // 2, _size(columns)):
+        return memory + 2 / across
+    if down >= 3 and down > 2 * across:
+        return memory + 6 / down
+    return memory + (4 / across if across >= 3 else 2)
+
+
+def _estimates(each: Contraction) -> Iterator[tuple[Method, float]]:
+    """Rough processor cycles. They only have to rank the ways to compute one contraction."""
+    kernels = library.current().kernels
+    lanes, rows, columns, depth = kernels.lanes, _size(each.rows), _size(each.columns), _size(each.depth)
+    vectors = -(-columns // lanes)
+    # Two multiply-adds a cycle, if there are enough independent sums to hide their latency.
+    arithmetic = depth * max(vectors, 1.5) * max(rows, 3) / 2
+    writing = rows * columns * _copy_cycles(each.rows, each.columns, "result", lanes)
+
+    if len(each.rows + each.columns + each.depth) == 3 and rows <= _MAX_STREAMED_ROWS:
+        fits = 0 < rows * depth <= _MAX_STREAMED_LEFT_ELEMENTS
+        if fits and each.depth[0].right == 1:
+            yield Method.STREAMED_DOTS, rows * columns * (-(-depth // lanes) * 0.6 + 4) + writing
+        if fits and each.columns[0].right == 1:
+            yield Method.STREAMED_ROWS, rows * vectors * depth * 0.7 + writing
+
+    packing = depth * columns * -(-rows // 1024) * _copy_cycles(each.depth, each.columns, "right", lanes)
+    blocked, left_reads = arithmetic + packing + writing, rows * depth * -(-columns // 256)
+    yield (
+        Method.BLOCKED_PACKING_LEFT,
+        blocked + left_reads * _copy_cycles(each.rows, each.depth, "left", lanes),
+    )
+    if each.dtypes[0] == "float32":
+        # Read in place, it misses the cache unless successive steps stay on a line.
+        scattered = abs(each.depth[-1].left) > 8
+        yield Method.BLOCKED, blocked + (0.25 * arithmetic + 0.3 * left_reads if scattered else 0)
+
+
+def _encode(each: Contraction, method: Method) -> bytes:
+    def encode_index(index: Index) -> interface.Index:
+        sizes, *strides = zip(*index, strict=True)
+        return interface.Index(len(index), sizes, tuple(strides))
+
+    dtypes = tuple(interface.DTYPE_CODES[dtype] for dtype in each.dtypes)
+    indices = map(encode_index, (each.batch, each.rows, each.columns, each.depth))
+    return bytes(interface.Contraction(method, dtypes, each.origins, *indices))

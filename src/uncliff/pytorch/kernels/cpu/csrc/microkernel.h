@@ -1,0 +1,73 @@
+/* The inner loop of every blocked product: a strip of rows times a packed panel of columns.
+ *
+ * The left factor is read through a table of offsets. That makes the same loop a direct convolution:
+ * a row is then an output position, and the table lists the taps and channels of its window. */
+
+#define STRIP_ROWS 6
+#define PANEL_VECTORS (REGISTERS / 8)
+#define PANEL_COLUMNS (PANEL_VECTORS * LANES)
+#define LINE_FLOATS (CACHE_LINE / (int)sizeof(float))
+
+typedef struct {
+    const float *left[STRIP_ROWS];
+    float *sums[STRIP_ROWS];
+    float row_addends[STRIP_ROWS];
+    const Step *depth;
+    i64 depth_count;
+    i64 next_strip; /* From these rows of the left factor to the ones worth prefetching. */
+} Strip;
+
+/* Stores the products plus `column_addends` or, without those, adds the products to the sums. */
+INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, const float *column_addends,
+                          const int rows, const int vectors) {
+    const float *left[STRIP_ROWS];
+    Vector sums[STRIP_ROWS][PANEL_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++) {
+        left[r] = strip->left[r];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            sums[r][v] = broadcast(strip->row_addends[r]);
+            if (v * LANES % LINE_FLOATS == 0) PREFETCH_FAR(strip->sums[r] + column + v * LANES);
+        }
+    }
+    const Step *step = strip->depth, *const end = step + strip->depth_count;
+    while (step < end) {
+        const Step *const pause = step + lesser(end - step, LINE_FLOATS);
+        UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(left[r] + step->offset + strip->next_strip);
+        do {
+            const i64 offset = step->offset;
+            Vector right[PANEL_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                right[v] = load(panel + v * LANES);
+                if (v * LANES % LINE_FLOATS == 0) PREFETCH_NEAR(panel + (8 * vectors + v) * LANES);
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                Vector value = broadcast(left[r][offset]);
+                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(value, right[v], sums[r][v]);
+            }
+            panel += vectors * LANES;
+        } while (++step < pause);
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        float *to = strip->sums[r] + column;
+        const float *addends = column_addends ? column_addends + column : to;
+        UNROLL for (int v = 0; v < vectors; v++) store(to + v * LANES, add(sums[r][v], load(addends + v * LANES)));
+    }
+}
+
+INLINE void multiply_rows(const Strip *strip, const float *panel, i64 column, const float *column_addends,
+                          const int rows, i64 vectors) {
+    if (vectors == 1) multiply_tile(strip, panel, column, column_addends, rows, 1);
+#if PANEL_VECTORS == 4
+    else if (vectors == 2) multiply_tile(strip, panel, column, column_addends, rows, 2);
+    else if (vectors == 3) multiply_tile(strip, panel, column, column_addends, rows, 3);
+#endif
+    else multiply_tile(strip, panel, column, column_addends, rows, PANEL_VECTORS);
+}
+
+/* An odd number of rows is rounded up, so the strip needs a spare row to read and to write. */
+OUTLINE void multiply_panel(const Strip *strip, const float *panel, i64 column, const float *column_addends,
+                            i64 rows, i64 vectors) {
+    if (rows > 4) multiply_rows(strip, panel, column, column_addends, 6, vectors);
+    else if (rows > 2) multiply_rows(strip, panel, column, column_addends, 4, vectors);
+    else multiply_rows(strip, panel, column, column_addends, 2, vectors);
+}
