@@ -17,9 +17,10 @@ def _product(dtype: torch.dtype = torch.float32) -> Case:
     return Case("mm", (draw.dense((100, 70)), draw.dense((70, 90))), {})
 
 
-def test_samples_match_the_whole_float64_answer(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("chunk_elements", [512, 1 << 20])
+def test_samples_match_the_whole_float64_answer(monkeypatch: pytest.MonkeyPatch, chunk_elements: int) -> None:
     monkeypatch.setattr(reference, "_SMALL_ELEMENTS", 0)
-    monkeypatch.setattr(reference, "_CHUNK_ELEMENTS", 8192)
+    monkeypatch.setattr(reference, "_CHUNK_ELEMENTS", chunk_elements)
     for case in generated_cases():
         measure = Reference(case.problem, case.operands)
         assert measure.error(case.exact) < 1e-9, case.problem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, MATRIX_PRODUCTS, WEIGHT_GRADIENT, Problem
 from uncliff.pytorch.stock import stock_kernel
-from uncliff.pytorch.tensors import as_tuple, dtype_named
+from uncliff.pytorch.tensors import Kernel, as_tuple, dtype_named
 
 _CHUNK_ELEMENTS = 1 << 20
 _SMALL_ELEMENTS = 1 << 16
@@ -96,9 +97,12 @@ def _samples(problem: Problem, operands: _Operands) -> list[_Sample | None]:
 def _convolution(problem: Problem, layer: Convolution, operands: _Operands) -> list[_Sample | None]:
     """Of batch, input channels and output channels, each pass keeps two and sums over the third."""
     per_group = {"in": layer.in_channels // layer.groups, "out": layer.out_channels // layer.groups}
-    groups = _spread(layer.groups, 8 if min(per_group.values()) == 1 else 3)
-    chosen = {"batch": _spread(layer.batch, 3)}
-    chosen |= {axis: _spread(size, 8 if layer.groups == 1 else 4) for axis, size in per_group.items()}
+    # Large images give plenty of values from fewer channels.
+    large = layer.flops // (2 * layer.batch * math.prod(layer.weight.shape[:2])) > _CHUNK_ELEMENTS // 4
+    few = 3 if large else 8
+    groups = _spread(layer.groups, few if min(per_group.values()) == 1 else 3)
+    chosen = {"batch": _spread(layer.batch, 2 if large else 3)}
+    chosen |= {axis: _spread(size, few if layer.groups == 1 else 4) for axis, size in per_group.items()}
     summed = {CONVOLUTION: "in", INPUT_GRADIENT: "out", WEIGHT_GRADIENT: "batch"}[problem.operator]
     length = per_group.get(summed, layer.batch)
 
@@ -112,10 +116,20 @@ def _convolution(problem: Problem, layer: Convolution, operands: _Operands) -> l
             return (chosen["batch"], channels(role))
         return (channels("in"), chosen["out"]) if layer.transposed else (channels("out"), chosen["in"])
 
-    # PyTorch's float64 kernels unfold their input, so that is what a chunk must bound.
+    # The elements that each index of the summed axis adds to a chunk.
+    sizes = {"in": math.prod(layer.in_size), "out": math.prod(layer.out_size)}
+    positions = sizes.get(summed, max(sizes.values()))
+    width = positions * len(groups) * len(chosen["in" if summed == "batch" else "batch"])
+    # PyTorch's float64 kernels also unfold one side of each group, to this size for each channel.
     unfolded = math.prod(layer.kernel) * math.prod(layer.in_size if layer.transposed else layer.out_size)
-    step = max(1, _CHUNK_ELEMENTS // (unfolded * len(chosen["in" if summed == "batch" else "batch"])))
-    kernel = stock_kernel(replace(problem, options={**problem.options, "groups": len(groups)}))
+    unfolded_side = "out" if layer.transposed else "in"
+    if unfolded > _CHUNK_ELEMENTS:
+        kernel = _tap_by_tap(problem, layer, len(groups))
+    else:
+        kernel = stock_kernel(replace(problem, options={**problem.options, "groups": len(groups)}))
+        if summed in (unfolded_side, "batch"):
+            width = max(width, unfolded * len(chosen[unfolded_side if summed == "batch" else "batch"]))
+    step = max(1, _CHUNK_ELEMENTS // width)
     roles = ("in", "weight") if problem.operator == CONVOLUTION else ("out", "in", "weight")
     totals: list[Tensor] = []
     for start in range(0, length, step):
@@ -137,6 +151,51 @@ def _convolution(problem: Problem, layer: Convolution, operands: _Operands) -> l
     return [_Sample(layer.out_shape, picks("out"), totals[0])]
 
 
+def _tap_by_tap(problem: Problem, layer: Convolution, groups: int) -> Kernel:
+    """The pass by its definition, which needs no more memory than its operands."""
+    narrow_size, wide_size = (
+        (layer.in_size, layer.out_size) if layer.transposed else (layer.out_size, layer.in_size)
+    )
+    padding = [pad for pad in reversed(layer.padding) for _ in range(2)]
+    unpadded: tuple[Any, ...] = (
+        ...,
+        *(slice(pad, pad + n) for pad, n in zip(layer.padding, wide_size, strict=True)),
+    )
+
+    def kernel(*operands: Tensor) -> Any:
+        if problem.operator == CONVOLUTION:
+            input, weight = operands[:2]
+            channels = weight.shape[1] * groups if layer.transposed else len(weight)
+            output = input.new_zeros(len(input), channels, *layer.out_size)
+        else:
+            output, input, weight = operands
+        narrow, wide = (input, output) if layer.transposed else (output, input)
+        y, x = (
+            torch.unflatten(each, 1, (groups, -1)) for each in (narrow, torch.constant_pad_nd(wide, padding))
+        )
+        w = torch.unflatten(weight, 0, (groups, -1))
+        gathers = (problem.operator == CONVOLUTION) != layer.transposed
+        result = torch.zeros_like(w if problem.operator == WEIGHT_GRADIENT else y if gathers else x)
+        for position in itertools.product(*map(range, layer.kernel)):
+            axes = zip(position, layer.dilation, layer.stride, narrow_size, strict=True)
+            tap: tuple[Any, ...] = (..., *position)
+            reads: tuple[Any, ...] = (
+                ...,
+                *(slice(k * gap, k * gap + n * step, step) for k, gap, step, n in axes),
+            )
+            if problem.operator == WEIGHT_GRADIENT:
+                result[tap] = (y.flatten(3) @ x[reads].flatten(3).mT).sum(0)
+            elif gathers:
+                result += (w[tap] @ x[reads].flatten(3)).view(y.shape)
+            else:
+                result[reads] += (w[tap].mT @ y.flatten(3)).view(*x.shape[:3], *narrow_size)
+        if problem.operator != WEIGHT_GRADIENT:
+            return (result if gathers else result[unpadded]).flatten(1, 2)
+        return result.flatten(0, 1), output.flatten(2).sum((0, 2)) if problem.options.get("bias") else None
+
+    return kernel
+
+
 def _matrix_product(problem: Problem, operands: _Operands) -> _Sample:
     left, right = operands[-2:]
     *batch, height, depth = problem.operand(-2).shape
@@ -144,7 +203,7 @@ def _matrix_product(problem: Problem, operands: _Operands) -> _Sample:
     items = tuple(_spread(size, 4) for size in batch)
     # A thin result gets more of its long side, so that the error is a mean over enough values.
     rows, columns = _spread(height, max(24, 256 // width)), _spread(width, max(24, 256 // height))
-    step = _CHUNK_ELEMENTS // 256
+    step = max(1, _CHUNK_ELEMENTS // 256)
     total = torch.zeros((), dtype=torch.float64, device="cpu")
     for start in range(0, depth, step):
         inner = range(start, min(start + step, depth))

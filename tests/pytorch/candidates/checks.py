@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch import Tensor
 
-from tests.pytorch.candidates.cases import ATTENTION, Case, rms
+from tests.pytorch.candidates.cases import ATTENTION, LINEAR_OPERATORS, Case, rms
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.registry import all_candidates
+from uncliff.pytorch.stock import stock_kernel
 from uncliff.pytorch.tensors import Kernel, as_tuple, dtype_named
 
 every_candidate = pytest.mark.parametrize("candidate", all_candidates().values(), ids=list(all_candidates()))
@@ -52,7 +53,11 @@ def assert_correct(candidate: Candidate, case: Case, kernel: Kernel) -> None:
         if output.numel():
             assert output.untyped_storage().data_ptr() not in storages, f"result is an alias: {where}"
             storages.add(output.untyped_storage().data_ptr())
-            _assert_close(output, exact, _tolerance(candidate, dtype) * case.magnitudes[index], where)
+            allowed = _tolerance(candidate, dtype) * case.magnitudes[index]
+            if case.operator not in LINEAR_OPERATORS:  # Such a problem may magnify any rounding.
+                stock = as_tuple(stock_kernel(case.problem)(*case.operands))[index]
+                allowed = max(allowed, 4 * rms(stock - exact))
+            _assert_close(output, exact, allowed, where)
 
 
 def _tolerance(candidate: Candidate, dtype: torch.dtype) -> float:

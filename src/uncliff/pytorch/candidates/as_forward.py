@@ -16,6 +16,7 @@ from uncliff.pytorch.candidates.support.passes import (
     Rewrite,
     add_bias,
     convolve,
+    is_common_on_onednn,
     mirrored,
     promising_when,
     reversed_pass,
@@ -77,7 +78,11 @@ def _may_win(layer: Pass, problem: Problem) -> bool:
         return False
     if layer.direction == "weights":
         return layer.depthwise
-    return math.prod(layer.stride) <= _MOST_PHASES and layer.kernel != layer.stride
+    phases = math.prod(layer.stride)
+    mostly_padding = math.prod(layer.in_size) > 2 * phases * math.prod(layer.out_size)
+    if mostly_padding or is_common_on_onednn(layer, problem):
+        return False
+    return phases <= _MOST_PHASES and layer.kernel != layer.stride
 
 
 CANDIDATES = [

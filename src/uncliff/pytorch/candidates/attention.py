@@ -108,7 +108,8 @@ class _Attention:
     def scores(
         self, library: Library, queries: Tensor, keys: Tensor, mask: Tensor | None, block: _Block
     ) -> Tensor:
-        scores = library.multiply(queries * self.scale, keys.mT).contiguous()
+        # Scaled after the product, as in stock, so that either's logsumexp fits the other's scores.
+        scores = library.multiply(queries, keys.mT).contiguous().mul_(self.scale)
         by_head = scores.view(*(each.stop - each.start for each in block.queries), -1)
         if mask is not None:
             by_head.add_(self.mask_of(mask, block))
@@ -212,6 +213,11 @@ def _build_float32(problem: Problem) -> Kernel | None:
     return kernel
 
 
+def _has_several_queries(problem: Problem) -> bool:
+    layer = _Attention.of(problem)
+    return layer is not None and layer.sharing * layer.queries > 1
+
+
 def _heads_are_large(problem: Problem) -> bool:
     """oneDNN takes one call for each head."""
     layer = _Attention.of(problem)
@@ -234,6 +240,7 @@ CANDIDATES = [
         title="attention as batched matrix products",
         reason="the fused attention kernel's blocks do not suit this shape",
         build=functools.partial(_build_products, STOCK),
+        promising=_has_several_queries,
         order=20,
         also_in_float32=False,
     ),

@@ -10,7 +10,7 @@ from torch import Tensor
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Operand, Problem
 from uncliff.pytorch.candidates.candidate import Build, Candidate
-from uncliff.pytorch.candidates.support.limits import has_fast_arithmetic, is_ordinary
+from uncliff.pytorch.candidates.support.limits import has_fast_arithmetic, is_ordinary, stock_is_unsafe
 from uncliff.pytorch.candidates.support.passes import Pass, promising_when
 from uncliff.pytorch.candidates.support.splitting import in_pieces
 from uncliff.pytorch.candidates.support.strides import channel_order, strides_in_order
@@ -22,11 +22,10 @@ _UNREAD_OPERAND = {CONVOLUTION: None, INPUT_GRADIENT: 1, WEIGHT_GRADIENT: 2}
 
 def _in_layout(channels_last: bool) -> Build:
     def build(problem: Problem) -> Kernel | None:
-        layer = Convolution.of(problem)
-        if layer is None or not is_ordinary(problem):
+        if Convolution.of(problem) is None or not is_ordinary(problem):
             return None
-        if channels_last and layer.rank == 3 and 1 in (layer.in_channels, layer.out_channels):
-            return None  # With one channel and a stride, PyTorch 2.13 returns uninitialised memory.
+        if stock_is_unsafe(problem, channels_last):
+            return None
         return in_pieces(problem, lambda piece: _relaid(piece, channels_last))
 
     return build

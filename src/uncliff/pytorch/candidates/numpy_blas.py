@@ -71,5 +71,6 @@ CANDIDATES = [
         build=_build,
         promising=_promising,
         order=30,
+        also_in_float32=False,
     )
 ]

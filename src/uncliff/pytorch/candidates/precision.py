@@ -17,7 +17,12 @@ from uncliff.model.problem import (
     Problem,
 )
 from uncliff.pytorch.candidates.candidate import Build, Candidate
-from uncliff.pytorch.candidates.support.limits import computes_in, has_fast_arithmetic, is_ordinary
+from uncliff.pytorch.candidates.support.limits import (
+    computes_in,
+    has_fast_arithmetic,
+    is_ordinary,
+    stock_is_unsafe,
+)
 from uncliff.pytorch.candidates.support.splitting import in_pieces
 from uncliff.pytorch.candidates.support.strides import memory_order, strides_in_order
 from uncliff.pytorch.stock import stock_kernel
@@ -80,18 +85,25 @@ def _converted(problem: Problem, dtype: str, build: Build) -> Kernel | None:
     return lambda *operands: inner(*(convert(index, operand) for index, operand in enumerate(operands)))
 
 
+def _safe_stock(problem: Problem) -> Kernel | None:
+    channels_last = any(
+        each and len(each.shape) > 2 and each.strides[1] < each.strides[2] for each in problem.operands
+    )
+    return None if stock_is_unsafe(problem, channels_last) else stock_kernel(problem)
+
+
 _FLOAT32 = Candidate(
     name="float32",
     title="compute in float32",
     reason="PyTorch has no fast half-precision kernel for it on this device",
-    build=_converting(HALF_DTYPES, "float32", stock_kernel),
+    build=_converting(HALF_DTYPES, "float32", _safe_stock),
     order=10,
 )
 _BFLOAT16 = Candidate(
     name="bfloat16",
     title="compute in bfloat16 (lowers precision)",
     reason="this device's bfloat16 arithmetic is faster than its float32",
-    build=_converting(("float32",), "bfloat16", stock_kernel),
+    build=_converting(("float32",), "bfloat16", _safe_stock),
     lowers_precision=True,
     promising=lambda problem: computes_in("bfloat16", problem.device_type),
     order=10,

@@ -18,7 +18,13 @@ from torch import Tensor
 from uncliff.model.problem import Problem
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.support.limits import has_fast_arithmetic
-from uncliff.pytorch.candidates.support.passes import Pass, Rewrite, add_bias, promising_when
+from uncliff.pytorch.candidates.support.passes import (
+    Pass,
+    Rewrite,
+    add_bias,
+    is_common_on_onednn,
+    promising_when,
+)
 from uncliff.pytorch.candidates.support.products import ONEDNN, STOCK, Library
 from uncliff.pytorch.candidates.support.strides import is_channels_last
 from uncliff.pytorch.candidates.support.windows import (
@@ -125,13 +131,16 @@ def _backward(library: Library, layer: Pass, output: Tensor, weight: Tensor, bia
     arrangement = _Arrangement(layer, layer.channels_last and layer.group_inputs > 1)
     weights = arrangement.weight_matrix(weight)
     # Taps less than a stride apart never meet, so a whole run of them is added in one step.
-    runs = [step if gap == 1 else 1 for step, gap in zip(layer.stride, layer.dilation, strict=True)]
+    axes = zip(layer.out_size, layer.kernel, layer.stride, layer.dilation, strict=True)
+    runs = [taps if size == 1 else step if gap == 1 else 1 for size, taps, step, gap in axes]
     tap_slices = [
         [slice(start, start + run) for start in range(0, taps, run)]
         for taps, run in zip(layer.kernel, runs, strict=True)
     ]
     overlapping = any(len(each) > 1 for each in tap_slices)
-    tiles_exactly = not overlapping and layer.kernel == layer.stride and not any(layer.padding)
+    tiles_exactly = (
+        not overlapping and layer.kernel == layer.stride and not (any(layer.padding) or layer.dilated)
+    )
     tiles_exactly &= all(size % step == 0 for size, step in zip(layer.in_size, layer.stride, strict=True))
     input = layer.new_input(output, torch.float32 if overlapping else None)
     if not tiles_exactly:
@@ -173,7 +182,9 @@ def _weights(library: Library, layer: Pass, input: Tensor, output: Tensor) -> Te
 def _may_win(layer: Pass, problem: Problem) -> bool:
     # Unfolding copies each input once per tap; only many output channels pay that back.
     reuse = layer.group_outputs * math.prod(layer.stride) >= min(layer.taps, 32)
-    return has_fast_arithmetic(problem) and not layer.depthwise and reuse
+    # On large images, a CPU's direct kernel for a common layer is at its best.
+    beaten = is_common_on_onednn(layer, problem) and math.prod(layer.out_size) >= _AMPLE_POSITIONS
+    return has_fast_arithmetic(problem) and not layer.depthwise and reuse and not beaten
 
 
 def _onednn_may_win(layer: Pass, problem: Problem) -> bool:

@@ -1,4 +1,4 @@
-"""3x3 convolutions by Winograd's minimal filtering, with a quarter to a half of the multiplications.
+"""3x3 convolutions by Winograd's minimal filtering, with a quarter of the multiplications.
 
 A tile of outputs is A'[(G w) * (B x)], elementwise in the middle, and the weight gradient is
 G'[(A y) * (B x)]. Summing over channels makes the middle one matrix product for each of its
@@ -23,10 +23,13 @@ from uncliff.pytorch.candidates.support.passes import Pass, Rewrite, mirrored, p
 from uncliff.pytorch.candidates.support.windows import as_slice, boxes, crop, patches, window
 from uncliff.pytorch.tensors import Kernel
 
-# Interpolation points by tile size, beside infinity. The textbook's 1 and 2 round much worse.
-_POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
-_FEWEST_CHANNELS = 64
-_FEWEST_TILES = 48
+_TILE = 4
+# Interpolation points, beside infinity. The textbook's 1 and 2 round much worse.
+_POINTS = ("0", "5/8", "-5/8", "3/2", "-3/2")
+# The output transform magnifies the rounding of the sums over channels, so each is kept short.
+_CHANNELS_PER_SUM = 64
+_FEWEST_CHANNELS = 128
+_FEWEST_TILES = 96
 
 
 class _Transforms(NamedTuple):
@@ -39,20 +42,21 @@ def _with_roots(roots: list[Fraction]) -> list[Fraction]:
     """The coefficients of the monic polynomial, lowest first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+        pairs = zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)], strict=True)
+        coefficients = [a - root * b for a, b in pairs]
     return coefficients
 
 
 @functools.cache
-def _transforms(tile: int, device: torch.device) -> _Transforms:
+def _transforms(device: torch.device) -> _Transforms:
     """Toom-Cook's matrices, for both axes at once."""
-    points = [Fraction(each) for each in _POINTS[tile]]
+    points = [Fraction(each) for each in _POINTS]
     input, weight, output = [], [], []
     for point in points:
         others = [each for each in points if each != point]
         input.append([*_with_roots(others), Fraction(0)])
         weight.append([point**power / math.prod(point - each for each in others) for power in range(3)])
-        output.append([point**power for power in range(tile)])
+        output.append([point**power for power in range(_TILE)])
     input.append(_with_roots(points))
     for rows in (weight, output):
         rows.append([Fraction(0)] * (len(rows[0]) - 1) + [Fraction(1)])
@@ -64,20 +68,15 @@ def _transforms(tile: int, device: torch.device) -> _Transforms:
     return _Transforms(squared(input), squared(weight), squared(output))
 
 
-def _tile_counts(layer: Pass, tile: int) -> list[int]:
-    return [layer.batch, *(math.ceil(size / tile) for size in layer.out_size)]
+def _tile_counts(layer: Pass) -> list[int]:
+    return [layer.batch, *(math.ceil(size / _TILE) for size in layer.out_size)]
 
 
-def _tile(layer: Pass) -> int:
-    """Larger tiles save more, but need enough of them to pay for transforming the weights."""
-    return 4 if math.prod(_tile_counts(layer, 4)) >= _FEWEST_TILES else 2
-
-
-def _blocks(layer: Pass, tile: int) -> Iterator[tuple[slice, list[range], list[range]]]:
+def _blocks(layer: Pass) -> Iterator[tuple[slice, list[range], list[range]]]:
     """Batch items, with the regions of the input and the output that their tiles cover."""
-    tile_bytes = 8 * (tile + 2) ** 2 * max(layer.in_channels, layer.out_channels)
-    for items, *spans in boxes(_tile_counts(layer, tile), layer.workspace_bytes // tile_bytes):
-        writes = [range(span.start * tile, span.stop * tile) for span in spans]
+    tile_bytes = 8 * (_TILE + 2) ** 2 * max(layer.in_channels, layer.out_channels)
+    for items, *spans in boxes(_tile_counts(layer), layer.workspace_bytes // tile_bytes):
+        writes = [range(span.start * _TILE, span.stop * _TILE) for span in spans]
         reads = [
             range(span.start - pad, span.stop + 2 - pad)
             for span, pad in zip(writes, layer.padding, strict=True)
@@ -92,16 +91,24 @@ def _transformed(matrix: Tensor, tensor: Tensor, region: list[range], size: int,
     return torch.mm(matrix, stacked).view(len(matrix), -1, tensor.shape[1])
 
 
+def _in_short_sums(left: Tensor, right: Tensor) -> Tensor:
+    first, *rest = zip(left.split(_CHANNELS_PER_SUM, 2), right.split(_CHANNELS_PER_SUM, 1), strict=True)
+    total = torch.bmm(*first)
+    for pair in rest:
+        total.baddbmm_(*pair)
+    return total
+
+
 def _forward(layer: Pass, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    tile = _tile(layer)
-    transforms = _transforms(tile, input.device)
+    transforms = _transforms(input.device)
     weights = torch.mm(transforms.weight, weight.reshape(-1, 9).mT).view(-1, *weight.shape[:2])
     output = layer.new_output(input)
-    for items, reads, writes in _blocks(layer, tile):
-        products = torch.bmm(_transformed(transforms.input, input[items], reads, tile + 2, tile), weights.mT)
+    for items, reads, writes in _blocks(layer):
+        inputs = _transformed(transforms.input, input[items], reads, _TILE + 2, _TILE)
+        products = _in_short_sums(inputs, weights.mT)
         tiles = torch.mm(transforms.output.mT, products.flatten(1))
         height, width = map(len, writes)
-        tiles = tiles.view(tile, tile, -1, height // tile, width // tile, layer.out_channels)
+        tiles = tiles.view(_TILE, _TILE, -1, height // _TILE, width // _TILE, layer.out_channels)
         images = tiles.permute(2, 3, 0, 4, 1, 5).reshape(-1, height, width, layer.out_channels)
         if bias is not None:
             images.add_(bias)
@@ -115,19 +122,18 @@ def _backward(layer: Pass, output: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 def _weights(layer: Pass, input: Tensor, output: Tensor) -> Tensor:
-    tile = _tile(layer)
-    transforms = _transforms(tile, input.device)
+    transforms = _transforms(input.device)
     total = None
-    for items, reads, writes in _blocks(layer, tile):
-        inputs = _transformed(transforms.input, input[items], reads, tile + 2, tile)
-        outputs = _transformed(transforms.output, output[items], writes, tile, tile).mT
+    for items, reads, writes in _blocks(layer):
+        inputs = _transformed(transforms.input, input[items], reads, _TILE + 2, _TILE)
+        outputs = _transformed(transforms.output, output[items], writes, _TILE, _TILE).mT
         total = torch.bmm(outputs, inputs) if total is None else total.baddbmm_(outputs, inputs)
     assert total is not None
     return torch.mm(total.flatten(1).mT, transforms.weight).view(layer.weight_shape)
 
 
 def _accepts(layer: Pass) -> bool:
-    weight_bytes = 4 * (_tile(layer) + 2) ** 2 * layer.in_channels * layer.out_channels
+    weight_bytes = 4 * (_TILE + 2) ** 2 * layer.in_channels * layer.out_channels
     plain = layer.kernel == (3, 3) and layer.groups == 1 and not layer.strided and not layer.dilated
     return plain and weight_bytes <= max(4 * layer.workspace_bytes, 1 << 20)
 
@@ -139,7 +145,7 @@ def _build(problem: Problem) -> Kernel | None:
 
 
 def _may_win(layer: Pass, problem: Problem) -> bool:
-    enough_tiles = math.prod(_tile_counts(layer, 2)) >= _FEWEST_TILES
+    enough_tiles = math.prod(_tile_counts(layer)) >= _FEWEST_TILES
     return enough_tiles and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
 
 
@@ -147,7 +153,7 @@ CANDIDATES = [
     Candidate(
         name="winograd",
         title="Winograd convolution",
-        reason="the direct method does two to four times the multiplications that a 3x3 kernel needs",
+        reason="the direct method does four times the multiplications that a 3x3 kernel needs",
         build=stock_unless_finite(_build),
         fewer_flops=True,
         promising=promising_when(_may_win),

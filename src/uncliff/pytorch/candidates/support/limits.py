@@ -9,7 +9,7 @@ import platform
 import torch
 
 from uncliff.model.convolution import Convolution
-from uncliff.model.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, Problem
+from uncliff.model.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, WEIGHT_GRADIENT, Problem
 
 WORKSPACE_BYTES = 16 << 20
 _MOST_ELEMENTS = 2**31 - 1
@@ -26,6 +26,15 @@ def is_ordinary(problem: Problem) -> bool:
     elif problem.operator in MATRIX_PRODUCTS:
         sizes.append(math.prod(operands[-2].shape[:-1]) * operands[-1].shape[-1])
     return operands[0].dtype in FLOAT_DTYPES and all(0 < size <= _MOST_ELEMENTS for size in sizes)
+
+
+def stock_is_unsafe(problem: Problem, channels_last: bool) -> bool:
+    """On some such 3-D layers, PyTorch 2.13 returns uninitialised memory or hangs."""
+    layer = Convolution.of(problem)
+    if layer is None or layer.rank != 3 or not channels_last or problem.device_type != "cpu":
+        return False
+    one_channel = 1 in (layer.in_channels, layer.out_channels)
+    return one_channel or (problem.dtype == "bfloat16" and problem.operator == WEIGHT_GRADIENT)
 
 
 def workspace_bytes(problem: Problem) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import CONVOLUTION, WEIGHT_GRADIENT, Problem
-from uncliff.pytorch.candidates.support.limits import is_ordinary, workspace_bytes
+from uncliff.pytorch.candidates.support.limits import is_ordinary, onednn_supports, workspace_bytes
 from uncliff.pytorch.candidates.support.splitting import in_pieces
 from uncliff.pytorch.candidates.support.strides import channel_order, empty_in_order
 from uncliff.pytorch.tensors import Kernel
@@ -152,6 +152,13 @@ class Rewrite:
 
 def promising_when(condition: Callable[[Pass, Problem], bool]) -> Callable[[Problem], bool]:
     return lambda problem: (layer := Pass.of(problem)) is not None and condition(layer, problem)
+
+
+def is_common_on_onednn(layer: Pass, problem: Problem) -> bool:
+    """A dense 3x3 layer with whole vectors of channels, which oneDNN tunes in every pass."""
+    plain = layer.kernel == (3, 3) and layer.groups == 1 and not layer.strided and not layer.dilated
+    served = problem.device_type == "cpu" and problem.dtype == "float32" and onednn_supports("float32")
+    return plain and served and layer.in_channels % 16 == layer.out_channels % 16 == 0
 
 
 def add_bias(result: Tensor, bias: Tensor | None) -> Tensor:
