@@ -1,3 +1,20 @@
 """Find the slow layer in a deep-learning script, fix it, and prove the gain."""
 
+from uncliff.errors import UncliffError, UncliffWarning
+
+# Every Python process that has UNCLIFF_PLAN set imports this file, so it imports nothing more.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from uncliff.api import Applied, apply
+    from uncliff.model.storage import load_plan, load_report
+
 __version__ = "0.1.0"
+__all__ = ["Applied", "UncliffError", "UncliffWarning", "apply", "load_plan", "load_report"]
+
+_HOMES = {"Applied": "api", "apply": "api", "load_plan": "model.storage", "load_report": "model.storage"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'uncliff' has no attribute {name!r}")
+    return getattr(__import__(f"uncliff.{_HOMES[name]}", fromlist=[name]), name)

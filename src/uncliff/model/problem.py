@@ -26,6 +26,10 @@ class Operand(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        if len(self.shape) != len(self.strides) or min(self.shape + self.strides, default=0) < 0:
+            raise ValueError("an operand needs one stride for each size, and none of them negative")
+
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
@@ -52,6 +56,10 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     device: str
     operands: tuple[Operand | None, ...]
     options: dict[str, Option] = {}
+
+    def __post_init__(self) -> None:
+        if not self.operands or self.operands[0] is None:
+            raise ValueError("a problem needs its first operand")
 
     def __hash__(self) -> int:
         return hash((self.operator, self.device, self.operands, frozenset(self.options.items())))

@@ -16,16 +16,24 @@ def takes_tensor(argument: torch.Argument) -> bool:
     return str(argument.type) in ("Tensor", "Optional[Tensor]")
 
 
-def stock_kernel(problem: Problem) -> Kernel:
-    """Only the problem's options are fixed, so the kernel takes any shapes and dtypes."""
+def aten_name(operator: str) -> str:
+    return "convolution_backward" if operator in (INPUT_GRADIENT, WEIGHT_GRADIENT) else operator
+
+
+def stock_kernel(problem: Problem, call: Kernel | None = None) -> Kernel:
+    """Only the problem's options are fixed, so the kernel takes any shapes and dtypes.
+
+    `call` stands in for the ATen operator, to skip a trip through the dispatcher.
+    """
+    operator = getattr(torch.ops.aten, aten_name(problem.operator)).default
+    target: Kernel = call or operator
     if problem.operator in (INPUT_GRADIENT, WEIGHT_GRADIENT):
-        return _convolution_gradient(problem)
-    operator = getattr(torch.ops.aten, problem.operator).default
+        return _convolution_gradient(problem, target)
     names = [argument.name for argument in operator._schema.arguments if takes_tensor(argument)]
-    return lambda *operands: operator(**dict(zip(names, operands, strict=True)), **problem.options)
+    return lambda *operands: target(**dict(zip(names, operands, strict=True)), **problem.options)
 
 
-def _convolution_gradient(problem: Problem) -> Kernel:
+def _convolution_gradient(problem: Problem, backward: Kernel) -> Kernel:
     layer = Convolution.of(problem)
     assert layer is not None
     of_input = problem.operator == INPUT_GRADIENT
@@ -35,9 +43,7 @@ def _convolution_gradient(problem: Problem) -> Kernel:
     def kernel(grad_output: Tensor, input: Tensor, weight: Tensor) -> Any:
         bias_size = [grad_output.shape[1]] if with_bias else None
         mask = (of_input, not of_input, with_bias)
-        gradients = torch.ops.aten.convolution_backward.default(
-            grad_output, input, weight, bias_size, *geometry, layer.groups, mask
-        )
+        gradients = backward(grad_output, input, weight, bias_size, *geometry, layer.groups, mask)
         return gradients[0] if of_input else (gradients[1], gradients[2] if with_bias else None)
 
     return kernel

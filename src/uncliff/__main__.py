@@ -1,0 +1,3 @@
+from uncliff.cli.main import main
+
+main()

@@ -1,0 +1,76 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from msgspec.structs import asdict, replace
+
+from uncliff.errors import UncliffError, UncliffWarning
+from uncliff.launch import startup
+from uncliff.model.plan import Plan, StartupSettings
+from uncliff.model.storage import load_plan
+
+
+class Applied:
+    """A plan that is switched on. Leaving its `with` block switches it off."""
+
+    def __init__(self, undo: ExitStack, *, active: bool, unapplied: list[str]) -> None:
+        self._undo = undo
+        self.active = active  # False for a plan from another machine, and after `undo`.
+        self.unapplied = unapplied  # The start-up settings that came too late.
+
+    def undo(self) -> None:
+        self._undo.close()
+        self.active = False
+
+    def __enter__(self) -> Applied:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def apply(plan: str | os.PathLike[str]) -> Applied:
+    """Switches on a plan that `uncliff run` wrote, until `undo()` or the end of the `with` block.
+
+    Raises UncliffError if the file is missing or damaged. A plan from another device or PyTorch
+    build gives an UncliffWarning, and stock kernels.
+    """
+    loaded = load_plan(plan)
+    if startup.is_measuring():
+        _warn(f"{plan} is ignored under `uncliff run`, which compares stock with its own plan.")
+        return Applied(ExitStack(), active=False, unapplied=[])
+    return switch_on(loaded, str(plan), _warn, at_startup="torch" not in sys.modules)
+
+
+def switch_on(plan: Plan, name: str, warn: Callable[[str], None], *, at_startup: bool) -> Applied:
+    try:
+        from uncliff.pytorch.activation import activate_plan, why_foreign
+    except ModuleNotFoundError as error:
+        raise UncliffError(f"{name} needs PyTorch, and it cannot be imported: {error}.") from None
+
+    undo = ExitStack()
+    if reason := why_foreign(plan):
+        warn(f'{name} {reason}. Using stock kernels; run "uncliff run SCRIPT" here for a new plan.')
+        return Applied(undo, active=False, unapplied=[])
+    late = [] if at_startup else [setting for setting, on in asdict(plan.startup_settings).items() if on]
+    if late:
+        warn(
+            f"{name}: the start-up setting {', '.join(late)} was not applied, because PyTorch is already "
+            'imported. Use "uncliff apply" or UNCLIFF_PLAN, or call uncliff.apply before importing torch.'
+        )
+        plan = replace(plan, startup_settings=StartupSettings())
+    activate_plan(plan, undo, warn)
+    return Applied(undo, active=True, unapplied=late)
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(f"uncliff: {message}", UncliffWarning, stacklevel=4)
+    except UncliffWarning:  # Under -W error, a notice must not end a job that stock can finish.
+        startup.say(message)

@@ -1,0 +1,47 @@
+"""`uncliff apply`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+from uncliff.cli.run import DEFAULT_PLAN
+from uncliff.cli.script_arguments import ScriptCommand, checked_script
+from uncliff.launch.startup import PLAN_VARIABLE
+
+
+@click.command(cls=ScriptCommand, short_help="Run a script with a plan.")
+@click.option(
+    "--plan",
+    "plan_file",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help=f"The plan that `uncliff run` wrote.  [default: ${PLAN_VARIABLE}, or {DEFAULT_PLAN}]",
+)
+def apply(program: list[str], plan_file: Path | None) -> int:
+    """Run an unedited script with the faster kernels that `uncliff run` found. The exit status is the script's.
+
+    \b
+    Example:
+      uncliff apply train.py --batch 64
+    """
+    from uncliff.launch.script import hooked_environment
+    from uncliff.model.storage import load_plan
+
+    script = checked_script(program)
+    plan_file = plan_file or Path(os.environ.get(PLAN_VARIABLE) or DEFAULT_PLAN)
+    load_plan(plan_file)  # A damaged plan is refused before the script starts.
+    return _become(script.command(), hooked_environment(**{PLAN_VARIABLE: str(plan_file)}))
+
+
+def _become(command: list[str], environment: dict[str, str]) -> int:
+    """The script takes over this process, so signals and its status need no forwarding."""
+    if sys.platform != "win32":
+        os.execve(command[0], command, environment)
+    signal.signal(signal.SIGINT, lambda *_: None)  # The console sends Ctrl-C to the script as well.
+    return subprocess.call(command, env=environment)

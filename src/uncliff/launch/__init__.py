@@ -1,0 +1,1 @@
+"""Child processes: starting them, what they report, and when they stop."""

@@ -1,0 +1,138 @@
+"""What a measured process is asked to do, and the log that it keeps.
+
+The log is a file of JSON lines, written as things happen, so it survives a killed script.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from uncliff.model.plan import Plan
+from uncliff.model.problem import Operand, Problem
+from uncliff.model.profile import CallSite, StepKind, ValueStatistics
+
+# time: nothing but steps.  profile: every heavy operator.  trial: the plan and stock take turns.
+# perturb: stock with rounding noise.  no-grad: modules run without autograd.
+Mode = Literal["time", "profile", "trial", "perturb", "no-grad"]
+
+
+class Limit(Struct, frozen=True):
+    """When to stop the script."""
+
+    seconds: float  # From its first tensor work.
+    startup_seconds: float  # Until its first tensor work.
+    steps: int | None = None  # None: when there are enough.
+    marks: tuple[StepKind, int] | None = None  # To repeat an earlier run exactly.
+
+
+class Job(Struct, frozen=True):
+    mode: Mode
+    limit: Limit
+    seed: int
+    plan: Plan | None = None
+    log_file: str = ""
+    parent: int = 0
+
+
+class Digest(Struct, frozen=True, array_like=True):
+    """A loss, or a few random projections of an output, from which no data can be recovered."""
+
+    of: Literal["loss", "output", "tokens"]
+    dtype: str
+    numbers: list[float] | None  # None for NaN, or an infinite loss.
+
+
+class Totals(Struct):
+    """Since the process began."""
+
+    data_seconds: float = 0.0
+    system_seconds: float = 0.0
+    page_faults: int = 0
+    python_samples: int = 0
+    other_samples: int = 0
+    compiled_graphs: int = 0
+    peak_memory_bytes: int = 0
+    packed_weight_bytes: int = 0
+
+
+class State(Struct, tag=True, omit_defaults=True):
+    """Written again whenever it changes."""
+
+    framework: str = ""
+    devices: dict[str, str] = field(default_factory=dict)
+    threads: int = 1
+    seeded: bool = True
+    loader_workers: int | None = None  # None without a DataLoader.
+    has_optimizer: bool = False
+    outputs_need_grad: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+class Called(Struct, tag=True):
+    """Precedes the first call, so that one which never returns is known."""
+
+    index: int
+    problem: Problem
+    site: CallSite
+    backend: str
+
+
+class Returned(Struct, tag=True):
+    index: int
+    outputs: tuple[Operand | None, ...]
+    seconds: float
+
+
+class Sampled(Struct, tag=True):
+    index: int
+    values: tuple[ValueStatistics | None, ...]
+
+
+class Trialled(Struct, tag=True):
+    entry: int
+    with_plan: bool
+    seconds: float
+
+
+class Mark(Struct, tag=True):
+    """The end of something that may be a step, with the operator calls since the previous mark."""
+
+    kind: StepKind | None  # None only saves progress.
+    key: str
+    start: float
+    end: float
+    totals: Totals
+    calls: dict[int, tuple[int, float]] = field(default_factory=dict)  # Index: count, seconds.
+    digests: list[Digest] = field(default_factory=list)
+
+
+class Stopped(Struct, tag=True):
+    reason: Literal["steps", "budget", "no tensor work"]
+    unfinished: tuple[int, float] | None = None  # The call that was running, and for how long.
+
+
+Event = State | Called | Returned | Sampled | Trialled | Mark | Stopped
+
+
+class EventWriter:
+    def __init__(self, path: str) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0))
+
+    def write(self, event: Event) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not fail the script.
+            os.write(self._file, msgspec.json.encode(event) + b"\n")
+
+
+def read_events(path: Path) -> list[Event]:
+    decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+    events = []
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(msgspec.DecodeError):  # A kill can cut the last line short.
+            events.append(decoder.decode(line))
+    return events

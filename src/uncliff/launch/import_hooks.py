@@ -1,0 +1,47 @@
+"""Runs code when the script imports a module, so that its own set-up comes first."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Watcher:
+    def __init__(self, name: str, after: Callable[[], None]) -> None:
+        self._name, self._after = name, after
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        # A library may look for the module and not import it, so wait until it is executed.
+        if spec is not None and spec.loader is not None:
+            self._wrap(spec.loader)
+        return spec
+
+    def _wrap(self, loader: importlib.abc.Loader) -> None:
+        execute = loader.exec_module
+
+        def execute_then_call(module: ModuleType) -> None:
+            if module.__name__ != self._name or self not in sys.meta_path:
+                return execute(module)
+            execute(module)
+            sys.meta_path.remove(self)
+            return self._after()
+
+        loader.exec_module = execute_then_call  # type: ignore[method-assign]
+
+
+def on_import(name: str, after: Callable[[], None]) -> None:
+    if name in sys.modules:
+        after()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, after))

@@ -1,0 +1,95 @@
+"""The framework-free half of a measured process: its seed, its log and its clock."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from uncliff.launch.events import EventWriter, Job, Stopped
+from uncliff.launch.import_hooks import on_import
+
+_TICK_SECONDS = 0.25
+_GRACE_SECONDS = 1.0
+SAVE_GRACE_SECONDS = 60.0
+_SAVING_FUNCTIONS = {"save", "_save", "save_file", "save_pretrained", "save_checkpoint", "savez", "dump"}
+
+
+class Watchdog:
+    """Ends the process at its limit, without running any of the script's exit code."""
+
+    def __init__(self, job: Job, log: EventWriter) -> None:
+        self._job, self._log = job, log
+        self._deadline = time.monotonic() + job.limit.startup_seconds
+        self._working = False
+        self._stopping = threading.Lock()
+        self.overdue = False  # The recorder stops at its next safe point.
+        self.save_progress: Callable[[], tuple[int, float] | None] = lambda: None
+        threading.Thread(target=self._watch, name="uncliff-watchdog", daemon=True).start()
+
+    def work_began(self) -> None:
+        self._working = True
+        self._deadline = time.monotonic() + self._job.limit.seconds
+        self.overdue = False
+
+    def stop(self, *, enough_steps: bool = False) -> NoReturn:
+        self._stopping.acquire()
+        unfinished = self.save_progress()
+        reason = "steps" if enough_steps else "budget" if self._working else "no tensor work"
+        self._log.write(Stopped(reason, unfinished))  # type: ignore[arg-type]
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            if sys.platform != "win32" and os.getppid() != self._job.parent:
+                os.killpg(0, signal.SIGKILL)  # uncliff itself was killed.
+            self.save_progress()
+            late_by = time.monotonic() - self._deadline
+            self.overdue = late_by > 0
+            if late_by > SAVE_GRACE_SECONDS or (late_by > _GRACE_SECONDS and not _is_saving()):
+                self.stop()
+            if self.overdue:
+                os.utime(self._job.log_file)  # Tells uncliff that this wait is on purpose.
+
+
+def _is_saving() -> bool:
+    """Stopping in the middle of a write would leave half a checkpoint."""
+    for innermost in sys._current_frames().values():
+        frame = innermost
+        while frame.f_code.co_name not in _SAVING_FUNCTIONS and frame.f_back:
+            frame = frame.f_back
+        if frame.f_code.co_name in _SAVING_FUNCTIONS:
+            return True
+    return False
+
+
+def start_measuring(job_file: str) -> None:
+    job = msgspec.json.decode(Path(job_file).read_bytes(), type=Job)
+    log = EventWriter(job.log_file)
+    watchdog = Watchdog(job, log)
+
+    # A script that sets no seed is right under any, and one seed for all runs makes them comparable.
+    random.seed(job.seed)
+    on_import("numpy.random", lambda: sys.modules["numpy.random"].seed(job.seed))
+    measured_process = os.getpid()
+
+    def record() -> None:
+        if os.getpid() == measured_process:
+            from uncliff.pytorch.capture.session import start_recording
+
+            start_recording(job, log, watchdog)
+
+    on_import("torch", record)

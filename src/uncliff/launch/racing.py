@@ -1,0 +1,158 @@
+"""Races a profile's costly problems in the worker, within a budget."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from uncliff.launch.worker import Worker, WorkerLost
+from uncliff.launch.worker_protocol import STOCK, RunRace
+from uncliff.model.convolution import Convolution
+from uncliff.model.cost import flops
+from uncliff.model.machine import Limits
+from uncliff.model.profile import OperatorProfile, Profile
+from uncliff.model.race import Entrant, Race
+from uncliff.model.sizes import SizeRange, Sizes, resized, sizes_of
+from uncliff.race.grouping import Group, group_operators
+
+_ROUTING_SECONDS = 15e-6  # What sending a call to a candidate costs.
+_NEGLIGIBLE_SHARE = 0.001  # Of the step as it will be.
+_SHORTEST_HANG_SECONDS = 4.0
+_GRACE_SECONDS = 3.0
+_QUICK_STOCK_SECONDS = 0.1
+_LAST_BATCH_SHRINK = 16
+
+
+class Racer:
+    def __init__(self, worker: Worker, seconds: float, *, threads: int, unsafe: bool) -> None:
+        self._worker = worker
+        self._deadline = time.monotonic() + seconds
+        self._threads = threads
+        self._unsafe = unsafe
+        self._disqualified: set[tuple[str, str]] = set()  # Operator and candidate.
+        self.unraced_seconds = 0.0  # Of each step, in problems that the budget did not reach.
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def race_profile(
+        self, profile: Profile, limits: dict[str, Limits], progress: Callable[[int, int], None]
+    ) -> list[Race]:
+        def gap(group: Group) -> float:
+            """The most that a fix could save."""
+            return sum(
+                each.seconds_per_step
+                - each.calls_per_step * (_ROUTING_SECONDS + _roofline_seconds(each, limits) / 2)
+                for each in group.members
+            )
+
+        groups = sorted(group_operators(profile.operators), key=gap, reverse=True)
+        races: list[tuple[Group, Race]] = []
+        step_seconds = profile.step.seconds
+        for number, group in enumerate(groups):
+            progress(number, len(groups))
+            if gap(group) <= _NEGLIGIBLE_SHARE * step_seconds:
+                break
+            if self.seconds_left <= 0:
+                self.unraced_seconds += group.seconds_per_step
+                continue
+            race = self.race_group(group)
+            races.append((group, race))
+            if race.winner:
+                step_seconds -= group.seconds_per_step * (1 - 1 / race.winner.speedup)
+        if profile.loader_workers is None:
+            return [race for _, race in races]
+        return [self._with_last_batch(group.leader, race) for group, race in races]
+
+    def race_group(self, group: Group) -> Race:
+        leader = group.leader
+        race = self._race(leader)
+        sizes = group.size_range(may_grow=leader.call_seconds < _QUICK_STOCK_SECONDS)
+        return self._over_range(leader, race, sizes) if sizes else race
+
+    def _with_last_batch(self, operator: OperatorProfile, race: Race) -> Race:
+        """An epoch ends on a smaller batch, which a few steps do not show."""
+        own = sizes_of(operator.problem)
+        if own is None:
+            return race
+        is_product = Convolution.of(operator.problem) is None and len(own) == 3
+        axis = 1 if is_product and all(site.pass_ == "weight gradient" for site in operator.sites) else 0
+        sizes = race.sizes or SizeRange(own, own)
+        smallest = list(sizes.smallest)
+        smallest[axis] = min(smallest[axis], max(1 + is_product, own[axis] // _LAST_BATCH_SHRINK))
+        return self._over_range(operator, race, SizeRange(tuple(smallest), sizes.largest))
+
+    def _over_range(self, operator: OperatorProfile, race: Race, wanted: SizeRange) -> Race:
+        """Extends a win to each end of the range at which it also holds."""
+        own = sizes_of(operator.problem)
+        if race.winner is None or own is None:
+            return race
+        checked = race.sizes or SizeRange(own, own)
+        smallest, largest = (
+            end if end == known or self._wins_at(operator, race, end) else known
+            for end, known in ((wanted.smallest, checked.smallest), (wanted.largest, checked.largest))
+        )
+        return race if smallest == largest else replace(race, sizes=SizeRange(smallest, largest))
+
+    def _wins_at(self, operator: OperatorProfile, race: Race, sizes: Sizes) -> bool:
+        other = resized(operator.problem, race.outputs, sizes)
+        if other is None or race.winner is None or self.seconds_left <= 0:
+            return False
+        problem, outputs = other
+        estimate = race.stock_seconds * flops(problem) / flops(operator.problem)
+        stand_in = replace(
+            operator, problem=problem, outputs=outputs, calls_per_step=1.0, seconds_per_step=estimate
+        )
+        return self._race(stand_in, only=race.winner.candidate).winner is not None
+
+    def _race(self, operator: OperatorProfile, only: str | None = None) -> Race:
+        problem = operator.problem
+        lost: list[Entrant] = []
+        race = None
+        while race is None and self.seconds_left > 0:
+            skip = tuple(name for kind, name in self._disqualified if kind == problem.operator)
+            try:
+                answer = self._worker.ask(
+                    RunRace(
+                        operator,
+                        self._unsafe,
+                        self._threads,
+                        only,
+                        (*skip, *(each.candidate for each in lost)),
+                    ),
+                    call_seconds=max(_SHORTEST_HANG_SECONDS, 5 * operator.call_seconds),
+                    total_seconds=self.seconds_left + _GRACE_SECONDS,
+                )
+                race = answer.race
+                if race is None:
+                    lost.append(Entrant(STOCK, "failed", detail=answer.failure or ""))
+            except WorkerLost as loss:
+                if self.seconds_left <= -_GRACE_SECONDS:
+                    break  # The budget ran out, which is no candidate's fault.
+                lost.append(Entrant(loss.culprit, loss.outcome, detail=loss.detail))
+                if loss.outcome != "out of memory":  # A new worker costs seconds each time.
+                    self._disqualified.add((problem.operator, loss.culprit))
+            if lost and lost[-1].candidate == STOCK:
+                break
+        if race is None:
+            self.unraced_seconds += 0.0 if only else operator.seconds_per_step
+            return Race(problem, operator.call_seconds, lost)
+        if race.winner and race.stock_seconds * (1 - 1 / race.winner.speedup) < _ROUTING_SECONDS:
+            race = without_winner(race, "its gain is less than the cost of routing to it")
+        return replace(race, entrants=race.entrants + lost)
+
+
+def without_winner(race: Race, why: str) -> Race:
+    entrants = [
+        replace(each, outcome="slower", detail=why) if each.outcome == "won" else each
+        for each in race.entrants
+    ]
+    return replace(race, entrants=entrants, winner=None, sizes=None)
+
+
+def _roofline_seconds(operator: OperatorProfile, limits: dict[str, Limits]) -> float:
+    known = limits.get(operator.problem.device)
+    return known.best_seconds(operator.problem) if known else 0.0

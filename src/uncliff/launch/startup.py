@@ -1,0 +1,76 @@
+"""What a Python process does at start-up when uncliff launched it or UNCLIFF_PLAN is set."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+
+from uncliff.errors import UncliffError
+from uncliff.launch.import_hooks import on_import
+
+PLAN_VARIABLE = "UNCLIFF_PLAN"
+JOB_VARIABLE = "UNCLIFF_JOB"
+
+_begun = False
+_measuring = False
+
+
+def begin() -> None:
+    """Both the .pth file and sitecustomize call this."""
+    global _begun, _measuring
+    if _begun:
+        return
+    _begun = True
+    # Popped, so that the script's own child processes are not measured.
+    if job_file := os.environ.pop(JOB_VARIABLE, None):
+        from uncliff.launch.measured import start_measuring
+
+        _measuring = True
+        start_measuring(job_file)
+    elif plan_file := os.environ.get(PLAN_VARIABLE):
+        # The script may change folder before it imports torch or spawns a worker.
+        os.environ[PLAN_VARIABLE] = os.path.abspath(plan_file)  # noqa: PTH100 - pathlib is slow to import
+        _apply_on_import(os.environ[PLAN_VARIABLE])
+    _hide_own_frames()
+
+
+def is_measuring() -> bool:
+    return _measuring
+
+
+def say(message: str) -> None:
+    print(f"uncliff: {message}", file=sys.stderr, flush=True)
+
+
+def _apply_on_import(plan_file: str) -> None:
+    def switch() -> None:
+        from uncliff.api import switch_on
+        from uncliff.model.storage import load_plan
+
+        try:
+            switch_on(load_plan(plan_file), plan_file, say, at_startup=at_startup)
+        except UncliffError as error:
+            say(f"{error} Using stock kernels.")
+
+    at_startup = "torch" not in sys.modules
+    on_import("torch", switch)
+
+
+def _hide_own_frames() -> None:
+    """A script that raises keeps its own traceback."""
+    show = sys.excepthook
+
+    def show_without_ours(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        kept = trace
+        while kept is not None and (following := kept.tb_next) is not None:
+            ours = following.tb_frame.f_globals.get("__name__", "").startswith("uncliff.")
+            if ours:
+                kept.tb_next = following.tb_next
+            else:
+                kept = following
+        show(kind, error, trace)
+
+    sys.excepthook = show_without_ours

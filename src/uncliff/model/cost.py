@@ -1,0 +1,40 @@
+"""The least arithmetic and memory traffic that a problem needs."""
+
+from __future__ import annotations
+
+import math
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import CONVOLUTION, Problem, item_bytes
+
+
+def flops(problem: Problem) -> int:
+    """Zero for an operator that memory traffic alone bounds."""
+    if layer := Convolution.of(problem):
+        return layer.flops
+    if problem.operator.endswith("mm"):
+        return 2 * problem.operand(-2).elements * problem.operand(-1).shape[-1]
+    backward = problem.operator.endswith("_backward")
+    if "attention" in problem.operator:
+        query, key = problem.operand(backward), problem.operand(backward + 1)
+        one_product = 2 * query.elements * key.shape[-2] // (2 if problem.options.get("is_causal") else 1)
+        return one_product * (4 if backward else 2)
+    if "rnn_layer" in problem.operator:
+        tokens = math.prod(problem.operand(0).shape[:-1])
+        return 2 * tokens * (problem.operand(1).elements + problem.operand(2).elements) * (1 + backward)
+    return 0
+
+
+def bytes_moved(problem: Problem) -> int:
+    """Every operand read once, and the result written once."""
+    operand_bytes = sum(operand.stored_bytes for operand in problem.operands if operand)
+    return operand_bytes + _further_elements(problem) * item_bytes(problem.dtype)
+
+
+def _further_elements(problem: Problem) -> int:
+    if layer := Convolution.of(problem):
+        # A gradient lists, without reading it, an operand of its result's size.
+        return math.prod(layer.out_shape) if problem.operator == CONVOLUTION else 0
+    if problem.operator.endswith("mm"):
+        return math.prod(problem.operand(-2).shape[:-1]) * problem.operand(-1).shape[-1]
+    return problem.operand(0).elements

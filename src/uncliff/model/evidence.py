@@ -1,0 +1,54 @@
+"""All that is known of a script, from which rules draw findings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from uncliff.model.machine import Limits
+from uncliff.model.plan import EntryIndex, Plan
+from uncliff.model.profile import OperatorProfile, Profile
+from uncliff.model.race import Race, Winner
+from uncliff.model.report import Proof, Speedup
+from uncliff.model.trials import ProcessTrials
+
+
+@dataclass
+class Evidence:
+    profile: Profile
+    plan: Plan
+    limits: dict[str, Limits] = field(default_factory=dict)
+    races: list[Race] = field(default_factory=list)
+    trials: ProcessTrials | None = None
+    speedup: Speedup | None = None
+    proof: Proof | None = None
+    unproven: str | None = None  # Why there was no end-to-end test.
+    dropped: str | None = None  # Why a plan that was tried is not kept.
+    notes: list[str] = field(default_factory=list)
+
+    def fixes(self) -> list[tuple[OperatorProfile, Winner]]:
+        """The operators that the plan serves."""
+        index = EntryIndex(self.plan.entries)
+        winners = {race.problem: race.winner for race in self.races}
+        served = ((operator, index.find(operator.problem)) for operator in self.profile.operators)
+        return [
+            (operator, winner)
+            for operator, found in served
+            if found and (winner := winners[found[0].problem])
+        ]
+
+    def expected_step_seconds(self) -> float:
+        saved = sum(operator.seconds_per_step * (1 - 1 / winner.speedup) for operator, winner in self.fixes())
+        return self.profile.step.seconds - saved
+
+    def share_of_limit(self, operators: list[OperatorProfile]) -> float | None:
+        """Their roofline time over their measured time; None where that is not known."""
+        seconds = sum(operator.seconds_per_step for operator in operators)
+        if not seconds or any(
+            each.problem.device not in self.limits or each.outputs is None for each in operators
+        ):
+            return None
+        best = (
+            each.calls_per_step * self.limits[each.problem.device].best_seconds(each.problem)
+            for each in operators
+        )
+        return sum(best) / seconds

@@ -1,0 +1,56 @@
+"""Writing files so that nothing is ever lost."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from uncliff.errors import UncliffError
+
+# Every file that uncliff writes names its kind near the top.
+_OUR_MARK = re.compile(rb'\A\s*(\{\s*"format":\s*"|<!-- )uncliff-(plan|report)')
+
+
+def check_writable(path: Path, kind: str, *, force: bool) -> None:
+    """Refuses before the work starts, rather than after it."""
+    try:
+        if path.is_dir():
+            raise UncliffError(f"Cannot write {path}: it is a folder. Name a file.")
+        if path.exists():
+            if not path.is_file():
+                raise UncliffError(f"Cannot write {path}: it is not an ordinary file.")
+            if not os.access(path, os.W_OK):
+                raise UncliffError(f"Cannot write {path}: it is read-only.")
+            with path.open("rb") as existing:
+                head = existing.read(256)
+            mark = _OUR_MARK.match(head)
+            if head and not force and not (mark and mark[2].decode() == kind):
+                raise UncliffError(
+                    f"{path} exists and is not an uncliff {kind}. Name another file, or add --force."
+                )
+        if not path.resolve().parent.is_dir():
+            raise UncliffError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise UncliffError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    target = path.resolve()  # Keeps a symbolic link a link.
+    partial = target.with_name(f".uncliff-{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise UncliffError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if partial.exists():
+            partial.unlink()

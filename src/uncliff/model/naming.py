@@ -1,0 +1,44 @@
+"""Problems in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import Problem
+
+_KIND_BY_WORD = {
+    "attention": "attention",
+    "rnn": "LSTM",
+    "layer_norm": "layer normalisation",
+    "gelu": "GELU",
+    "bmm": "batched matrix product",
+    "mm": "matrix product",
+}
+
+
+def kind_of(problem: Problem) -> str:
+    if layer := Convolution.of(problem):
+        variety = "transposed " if layer.transposed else "depthwise " if layer.depthwise else ""
+        return f"{variety}convolution"
+    return next((kind for word, kind in _KIND_BY_WORD.items() if word in problem.operator), problem.operator)
+
+
+def shapes_of(problem: Problem) -> str:
+    if layer := Convolution.of(problem):
+        parts = [f"{_by(layer.input.shape)} to {layer.out_channels} channels", f"kernel {_by(layer.kernel)}"]
+        for name, values in (("stride", layer.stride), ("dilation", layer.dilation)):
+            if set(values) != {1}:
+                parts.append(f"{name} {_by(values)}")
+        if layer.groups > 1 and not layer.depthwise:
+            parts.append(f"{layer.groups} groups")
+        if layer.input.channels_last:
+            parts.append("channels last")
+        return ", ".join(parts)
+    if problem.operator.endswith("mm"):
+        return f"{_by(problem.operand(-2).shape)} by {_by(problem.operand(-1).shape)}"
+    return _by(problem.operand(0).shape)
+
+
+def _by(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes))

@@ -1,0 +1,95 @@
+"""Which candidate serves which problem, and the process settings. Data, never code."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from uncliff.model.machine import Machine
+from uncliff.model.problem import Problem
+from uncliff.model.race import Race
+from uncliff.model.sizes import Operands, SizeRange, is_dense, laid_out_alike, resized, sizes_of
+
+PLAN_VERSION = 1
+
+
+class PlanEntry(Struct, frozen=True, omit_defaults=True):
+    candidate: str
+    speedup: float
+    problem: Problem
+    outputs: Operands  # As stock returns them.
+    sizes: SizeRange | None = None
+    lowers_precision: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.outputs or not all(is_dense(output) for output in self.outputs if output):
+            raise ValueError("the outputs' strides do not fit their shapes")
+        try:
+            own_sizes = sizes_of(self.problem)
+        except (LookupError, ArithmeticError) as error:
+            raise ValueError(f"the operands or options do not fit {self.problem.operator}") from error
+        if self.sizes and not (own_sizes and self.sizes.holds(own_sizes)):
+            raise ValueError("the range of sizes leaves out the problem's own")
+
+    def outputs_for(self, problem: Problem) -> Operands | None:
+        """What stock would return for a problem that this entry serves; None for any other."""
+        if problem == self.problem:
+            return self.outputs
+        if self.sizes is None or problem.operator != self.problem.operator:
+            return None
+        sizes = sizes_of(problem)
+        if sizes is None or not self.sizes.holds(sizes):
+            return None
+        other = resized(self.problem, self.outputs, sizes)
+        return other[1] if other and laid_out_alike(other[0], problem) else None
+
+
+class Settings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    keep_freed_memory: bool = False
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+
+
+class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Settings that must precede the framework's import."""
+
+    flush_denormals: bool = False  # Threads inherit it only from the one that starts them.
+
+
+def entries_from(races: list[Race]) -> list[PlanEntry]:
+    return [
+        PlanEntry(
+            won.candidate, round(won.speedup, 2), race.problem, race.outputs, race.sizes, won.lowers_precision
+        )
+        for race in races
+        if (won := race.winner)
+    ]
+
+
+class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal["uncliff-plan"] = "uncliff-plan"
+    format_version: int = PLAN_VERSION
+    machine: Machine
+    settings: Settings = field(default_factory=Settings)
+    startup_settings: StartupSettings = field(default_factory=StartupSettings)
+    entries: list[PlanEntry] = field(default_factory=list)
+
+    @property
+    def empty(self) -> bool:
+        return not self.entries and self.settings == Settings() and self.startup_settings == StartupSettings()
+
+
+class EntryIndex:
+    """Finds the entry that serves a problem, an exact one before a range."""
+
+    def __init__(self, entries: list[PlanEntry]) -> None:
+        self._exact = {entry.problem: entry for entry in entries}
+        self._ranged = [entry for entry in entries if entry.sizes]
+
+    def find(self, problem: Problem) -> tuple[PlanEntry, Operands] | None:
+        if entry := self._exact.get(problem):
+            return entry, entry.outputs
+        for entry in self._ranged:
+            if outputs := entry.outputs_for(problem):
+                return entry, outputs
+        return None

@@ -1,0 +1,39 @@
+"""The outcome of a race."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from uncliff.model.problem import Operand, Problem
+from uncliff.model.sizes import SizeRange
+
+Outcome = Literal["won", "slower", "inaccurate", "failed", "crashed", "hung", "out of memory"]
+
+
+class Entrant(Struct, frozen=True, omit_defaults=True):
+    candidate: str
+    outcome: Outcome
+    seconds: float | None = None
+    error: float | None = None  # Relative, against float64.
+    detail: str = ""
+
+
+class Winner(Struct, frozen=True):
+    candidate: str
+    title: str
+    reason: str
+    speedup: float
+    error: float | None
+    lowers_precision: bool = False
+    fewer_flops: bool = False  # Than the roofline assumes.
+
+
+class Race(Struct, frozen=True, omit_defaults=True):
+    problem: Problem
+    stock_seconds: float
+    entrants: list[Entrant]
+    winner: Winner | None = None
+    outputs: tuple[Operand | None, ...] = ()
+    sizes: SizeRange | None = None  # The winner also held at both ends of this range.

@@ -1,0 +1,81 @@
+"""What every command returns, and all that a renderer knows."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from uncliff.model.machine import Limits, Machine
+from uncliff.model.profile import Profile
+from uncliff.model.race import Race
+from uncliff.model.trials import ProcessTrials
+
+REPORT_VERSION = 1
+
+Severity = Literal["error", "warning", "info"]
+Verdict = Literal["faster", "healthy", "slow", "inconclusive"]
+
+
+class Finding(Struct, frozen=True):
+    code: str
+    severity: Severity
+    message: str
+    evidence: list[str]
+    fix: str
+    layer: str | None = None
+    location: str | None = None
+    saves_seconds: float | None = None  # Of each step.
+
+
+class Speedup(Struct, frozen=True):
+    """Stock's step time over the plan's, with its 95% interval."""
+
+    median: float
+    low: float
+    high: float
+
+
+class Agreement(Struct, frozen=True):
+    status: Literal["agree", "differ", "unrepeatable", "non-finite", "nothing to compare"]
+    of: Literal["losses", "outputs"] = "outputs"
+    difference: float | None = None  # The largest, relative.
+    stock_sensitivity: float | None = None  # What rounding noise alone does to stock.
+    steps: int = 0  # That could be compared.
+    tokens_differ: bool = False
+
+
+class Round(Struct, frozen=True):
+    """The same steady steps in two fresh processes."""
+
+    stock_seconds: list[float]
+    plan_seconds: list[float]
+
+
+class Proof(Struct, frozen=True):
+    rounds: list[Round]
+    stock_step_seconds: float
+    plan_step_seconds: float
+    stock_peak_bytes: int
+    plan_peak_bytes: int
+    agreement: Agreement
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    format: Literal["uncliff-report"] = "uncliff-report"
+    format_version: int = REPORT_VERSION
+    command: str
+    subject: str
+    verdict: Verdict
+    summary: str
+    findings: list[Finding]
+    speedup: Speedup | None = None
+    proof: Proof | None = None
+    notes: list[str] = field(default_factory=list)
+    next_command: str | None = None
+    machine: Machine | None = None
+    limits: dict[str, Limits] = field(default_factory=dict)  # By device.
+    profile: Profile | None = None
+    shares_of_limit: list[float | None] = field(default_factory=list)  # One for each profiled operator.
+    races: list[Race] = field(default_factory=list)
+    trials: ProcessTrials | None = None

@@ -1,0 +1,107 @@
+"""Plans and reports as JSON."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from uncliff.errors import UncliffError
+from uncliff.model.plan import PLAN_VERSION, Plan
+from uncliff.model.report import REPORT_VERSION, Report
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_NESTING = 32
+
+_Document = TypeVar("_Document", Plan, Report)
+_FENCED = re.compile(r"\A```[a-zA-Z]*\s*\n(.*)```\Z", re.DOTALL)
+
+
+class _Header(msgspec.Struct):
+    format: Any = None
+    format_version: Any = None
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Reads a plan, or raises UncliffError."""
+    return _load(Path(path), Plan, "plan", PLAN_VERSION, 'Make one with "uncliff run SCRIPT".')
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Reads a JSON report, or raises UncliffError."""
+    return _load(
+        Path(path), Report, "report", REPORT_VERSION, 'Make one with "uncliff run -o report.json SCRIPT".'
+    )
+
+
+def to_json(document: Plan | Report) -> str:
+    """One line for each field and for each item of a list, so that a plan reads as a table."""
+    lines = []
+    for name, value in msgspec.json.decode(msgspec.json.encode(document)).items():
+        if isinstance(value, list) and value:
+            items = ",\n".join(f"    {json.dumps(item)}" for item in value)
+            lines.append(f'  "{name}": [\n{items}\n  ]')
+        else:
+            lines.append(f'  "{name}": {json.dumps(value)}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _load(path: Path, document: type[_Document], kind: str, newest: int, way_out: str) -> _Document:
+    text = _read_text(path, kind, way_out)
+    if not text.startswith("{"):
+        cause = "is not JSON that uncliff wrote" if text else "is empty"
+        raise UncliffError(f"{path} is not an uncliff {kind}: it {cause}. {way_out}")
+    try:
+        if _nests_too_deep(msgspec.json.decode(text)):
+            raise RecursionError
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != f"uncliff-{kind}":
+            other = {"uncliff-plan": "a plan, ", "uncliff-report": "a report, "}.get(str(header.format), "")
+            raise UncliffError(f"{path} is {other}not an uncliff {kind}. {way_out}")
+        if type(header.format_version) is not int or header.format_version < 1:
+            raise UncliffError(f"{path} is damaged: it has no valid format_version. {way_out}")
+        if header.format_version > newest:
+            raise UncliffError(
+                f"{path} was written by a newer uncliff (format {header.format_version}; "
+                f"this one reads up to {newest}). Upgrade uncliff."
+            )
+        return msgspec.json.decode(text, type=document)
+    except RecursionError:
+        raise UncliffError(f"{path} nests deeper than the limit of {MAX_NESTING} levels.") from None
+    except msgspec.DecodeError as error:
+        raise UncliffError(f"{path} is damaged: {error}. {way_out}") from None
+
+
+def _read_text(path: Path, kind: str, way_out: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise UncliffError(f"There is no {kind} at {path}. {way_out}") from None
+    except OSError as error:
+        raise UncliffError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UncliffError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB for a {kind}.")
+    encoding = json.detect_encoding(data)
+    if encoding.startswith("utf-8"):
+        data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    # Pasting from a web page turns indentation into no-break spaces.
+    text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
+    return fenced[1].strip() if (fenced := _FENCED.match(text)) else text
+
+
+def _nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    return bool(level)

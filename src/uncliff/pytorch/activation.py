@@ -1,0 +1,43 @@
+"""Switches plans on and off in this process. The latest that is still on serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from uncliff.model.plan import Plan
+from uncliff.pytorch import dispatch
+from uncliff.pytorch.devices import built_device_types, device_name, framework_build
+from uncliff.pytorch.planned import PlannedKernels
+from uncliff.pytorch.settings import apply_settings
+
+_active: list[dispatch.Policy] = []
+
+
+def why_foreign(plan: Plan) -> str | None:
+    made_for = plan.machine
+    if made_for.framework != framework_build():
+        return f"was made for {made_for.framework}, and this is {framework_build()}"
+    for device_type, name in made_for.devices.items():
+        if device_type not in built_device_types():
+            return f"was made for {name}, and this machine has no such device"
+        if device_type == "cpu" and name != device_name("cpu"):
+            return f"was made for {name}, and this machine has {device_name('cpu')}"
+    return None
+
+
+def activate_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> None:
+    apply_settings(plan, undo, warn)
+    kernels = PlannedKernels(plan.entries, plan.machine, warn)
+    activate_policy(kernels, kernels.operators, undo)
+
+
+def activate_policy(policy: dispatch.Policy, operators: set[tuple[str, str]], undo: ExitStack) -> None:
+    def deactivate() -> None:
+        if policy in _active:
+            _active.remove(policy)
+            dispatch.set_policy(_active[-1] if _active else None)
+
+    _active.append(policy)
+    dispatch.set_policy(policy, operators)
+    undo.callback(deactivate)

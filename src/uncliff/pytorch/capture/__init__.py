@@ -1,0 +1,1 @@
+"""Runs inside the measured script, and records its steps and heavy operators."""

@@ -1,0 +1,44 @@
+"""Which library serves a problem in stock PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+
+import torch
+from torch import Tensor
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.problem import CONVOLUTION, HALF_DTYPES, Problem
+
+_BY_PREFIX = {"Mkldnn": "oneDNN", "Cudnn": "cuDNN", "Miopen": "MIOpen", "Mps": "MPS"}
+
+
+def backend_of(problem: Problem, operands: tuple[Tensor | None, ...]) -> str:
+    if layer := Convolution.of(problem):
+        input, weight = operands[:2] if problem.operator == CONVOLUTION else operands[1:]
+        geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding)
+        with contextlib.suppress(RuntimeError, TypeError):
+            name = torch._C._select_conv_backend(input, weight, None, *geometry, layer.groups).name
+            return next(
+                (known for start, known in _BY_PREFIX.items() if name.startswith(start)), f"PyTorch's {name}"
+            )
+    elif "mkldnn" in problem.operator:
+        return "oneDNN"
+    elif problem.operator.endswith("mm"):
+        return _matrix_library(problem.device_type, problem.dtype)
+    return "PyTorch's own kernel"
+
+
+@functools.cache
+def _matrix_library(device_type: str, dtype: str) -> str:
+    if device_type != "cpu":
+        return "MPS" if device_type == "mps" else "ROCm's BLAS" if torch.version.hip else "cuBLAS"
+    if dtype in HALF_DTYPES:
+        short = "fp16" if dtype == "float16" else "bf16"
+        supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None)
+        return "oneDNN" if supported and supported() else "PyTorch's half-precision fallback"
+    found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    name = found[1] if found else "BLAS"
+    return {"mkl": "MKL", "open": "OpenBLAS", "accelerate": "Accelerate"}.get(name, name)

@@ -1,0 +1,52 @@
+"""Steps for a script that calls operators directly, with no module around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from uncliff.model.problem import CONVOLUTION, Problem
+from uncliff.pytorch.capture.recorder import Recorder
+from uncliff.pytorch.capture.sites import stack_signature
+from uncliff.pytorch.capture.values import digest_output
+from uncliff.pytorch.dispatch import Policy
+from uncliff.pytorch.tensors import Kernel, as_tuple
+
+
+class OperatorSteps:
+    """A dispatch policy around another."""
+
+    def __init__(self, recorder: Recorder, inner: Policy | None) -> None:
+        self._recorder = recorder
+        self._inner = inner
+
+    def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
+        recorder = self._recorder
+        kernel = (self._inner and self._inner.kernel_for(problem, stock)) or stock()
+        layer = _layer_of(problem)
+
+        def marked(*operands: Tensor | None) -> Any:
+            enclosed = recorder.in_module or recorder.in_backward or recorder.in_loader
+            if enclosed or not recorder.active or recorder.finder.outranked("operator"):
+                return kernel(*operands)
+            with recorder as start:
+                key = f"{layer}@{stack_signature()}"
+                recorder.may_stop("operator", key, start)
+            result = kernel(*operands)
+            with recorder:
+                recorder.add_digests(digest_output(as_tuple(result)[0]))
+            recorder.mark("operator", key, start)
+            return result
+
+        return marked
+
+
+def _layer_of(problem: Problem) -> str:
+    """Tells apart the layers that one line runs in a loop, by sizes that the data does not change."""
+    if problem.operator == CONVOLUTION:
+        return f"{problem.operator}{problem.operand(1).shape}"
+    if problem.operator in ("mm", "addmm"):
+        return f"{problem.operator}{problem.operand(-1).shape}"
+    return problem.operator

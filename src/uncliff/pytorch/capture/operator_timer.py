@@ -1,0 +1,84 @@
+"""The dispatch policy that times every heavy operator."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from uncliff.launch.events import Called, Returned, Sampled
+from uncliff.model.problem import CONVOLUTIONS, MATRIX_PRODUCTS, Problem
+from uncliff.model.profile import CallSite
+from uncliff.pytorch.capture.backends import backend_of
+from uncliff.pytorch.capture.recorder import Recorder
+from uncliff.pytorch.capture.sites import CallSites
+from uncliff.pytorch.capture.values import statistics_of
+from uncliff.pytorch.devices import device_name, synchronize
+from uncliff.pytorch.tensors import Kernel, as_tuple, describe
+
+HEAVY_OPERATORS = (
+    *CONVOLUTIONS,
+    *MATRIX_PRODUCTS,
+    "baddbmm",
+    "mkldnn_rnn_layer",
+    "mkldnn_rnn_layer_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "native_layer_norm",
+    "native_layer_norm_backward",
+    "gelu",
+    "gelu_backward",
+)
+_SAMPLED_CALLS = (0, 3, 15, 63, 255)  # Values drift as a model trains.
+
+
+class OperatorTimer:
+    def __init__(self, recorder: Recorder, sites: CallSites) -> None:
+        self._recorder = recorder
+        self._sites = sites
+        self._next_index = 0
+
+    def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
+        recorder, kernel, device = self._recorder, stock(), problem.device
+        indices: dict[CallSite, int] = {}
+        calls = 0
+
+        def timed(*operands: Tensor | None) -> Any:
+            nonlocal calls
+            if not recorder.active or recorder.in_loader:
+                return kernel(*operands)
+            synchronize(device)
+            with recorder:
+                recorder.check_budget()
+                site = self._sites.of(problem, operands)
+                if first := site not in indices:
+                    indices[site] = self._announce(problem, site, operands)
+                index = indices[site]
+                if calls in _SAMPLED_CALLS:
+                    recorder.log.write(Sampled(index, tuple(map(statistics_of, operands))))
+                calls += 1
+            recorder.running = (index, start := time.perf_counter())
+            try:
+                result = kernel(*operands)
+                synchronize(device)
+                seconds = time.perf_counter() - start
+            finally:
+                recorder.running = None
+            with recorder:
+                recorder.add_call(index, seconds)
+                if first:
+                    recorder.log.write(Returned(index, tuple(map(describe, as_tuple(result))), seconds))
+            return result
+
+        return timed
+
+    def _announce(self, problem: Problem, site: CallSite, operands: tuple[Tensor | None, ...]) -> int:
+        state = self._recorder.state
+        if problem.device_type not in state.devices:
+            state.devices = state.devices | {problem.device_type: device_name(problem.device)}
+            self._recorder.log_state()
+        self._next_index += 1
+        self._recorder.log.write(Called(self._next_index, problem, site, backend_of(problem, operands)))
+        return self._next_index

@@ -1,0 +1,124 @@
+"""Keeps the measured script's clock and log, and stops it between steps."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+
+import torch
+from msgspec.structs import replace
+
+from uncliff.launch.events import Digest, EventWriter, Job, Mark, State, Totals
+from uncliff.launch.measured import Watchdog
+from uncliff.launch.steps import StepFinder, has_enough
+from uncliff.model.profile import StepKind
+from uncliff.pytorch.devices import device_name, framework_build, synchronize_all
+from uncliff.system.usage import process_usage
+
+
+class Recorder:
+    def __init__(self, job: Job, log: EventWriter, watchdog: Watchdog) -> None:
+        self.job, self.log, self._watchdog = job, log, watchdog
+        self.active = True
+        self.finder = StepFinder()
+        self.totals = Totals()
+        self.state = State(framework_build(), {"cpu": device_name("cpu")})
+        self.awaited: StepKind | None = None
+        self.running: tuple[int, float] | None = None  # An operator's index and start.
+        self.in_backward = False
+        self.in_loader = False
+        self.in_module = False
+        self.in_bookkeeping = False
+        self._logged_state: State | None = None
+        self._calls: dict[int, tuple[int, float]] = {}
+        self._digests: list[Digest] = []
+        self._own_seconds = 0.0
+        self._own_since = 0.0
+        self._origin: float | None = None
+        self._lock = threading.RLock()
+        watchdog.save_progress = self.save_progress
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._retire)
+        self.log_state()
+
+    def __enter__(self) -> float:
+        """Bookkeeping: the script's clock stands still inside. Gives that clock's time."""
+        self._lock.acquire()
+        self.in_bookkeeping = True
+        self._own_since = now = time.perf_counter()
+        if self._origin is None:
+            self._origin = now
+            self._watchdog.work_began()
+        return now - self._origin - self._own_seconds
+
+    def __exit__(self, *exception: object) -> None:
+        self._own_seconds += time.perf_counter() - self._own_since
+        self.in_bookkeeping = False
+        self._lock.release()
+
+    def may_stop(self, kind: StepKind, key: str, now: float) -> None:
+        """Call as work begins, so that the step before it has printed its results."""
+        self.check_budget()
+        limit = self.job.limit
+        if limit.marks is None:
+            found, steps = self.finder.finished_steps(kind, key)
+            if steps and has_enough(limit, found, steps, now, self.awaited):
+                self._watchdog.stop(enough_steps=True)
+
+    def check_budget(self) -> None:
+        if self._watchdog.overdue:
+            self._watchdog.stop()
+
+    def add_call(self, index: int, seconds: float) -> None:
+        count, total = self._calls.get(index, (0, 0.0))
+        self._calls[index] = (count + 1, total + seconds)
+
+    def add_digests(self, digests: list[Digest]) -> None:
+        self._digests += digests
+
+    def warn(self, message: str) -> None:
+        self.state.warnings = [*self.state.warnings, message]
+
+    def mark(self, kind: StepKind, key: str, start: float | None = None) -> None:
+        synchronize_all()
+        with self as end:
+            start = end if start is None else start
+            self.finder.add(kind, key, start, end)
+            self._log_mark(kind, key, start, end)
+            # At once, so that a repeat never reaches the code that follows the script's loop.
+            if self.job.limit.marks == (kind, self.finder.marks[kind]):
+                self._watchdog.stop(enough_steps=True)
+
+    def save_progress(self) -> tuple[int, float] | None:
+        """Gives the operator that is running, and for how long it has been."""
+        if self.active:
+            with self._lock:
+                if self._calls or self._digests:
+                    self._log_mark(
+                        None, "", 0.0, time.perf_counter() - (self._origin or 0) - self._own_seconds
+                    )
+        running = self.running
+        return running and (running[0], time.perf_counter() - running[1])
+
+    def log_state(self) -> None:
+        self.state.seeded = torch.initial_seed() != self.job.seed
+        if self.state != self._logged_state:
+            self._logged_state = replace(self.state)
+            self.log.write(self.state)
+
+    def _log_mark(self, kind: StepKind | None, key: str, start: float, end: float) -> None:
+        totals = self.totals
+        totals.peak_memory_bytes, totals.page_faults, totals.system_seconds = process_usage()
+        if counters := getattr(sys.modules.get("torch._dynamo.utils"), "counters", None):
+            totals.compiled_graphs = counters.get("stats", {}).get("unique_graphs", 0)
+        if kind:
+            self.state.threads = torch.get_num_threads()
+        self.log_state()
+        self.log.write(Mark(kind, key, start, end, totals, self._calls, self._digests))
+        self._calls, self._digests = {}, []
+
+    def _retire(self) -> None:
+        """A forked worker inherits the hooks, and must record nothing."""
+        self.active = False

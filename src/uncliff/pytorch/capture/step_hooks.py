@@ -1,0 +1,177 @@
+"""Hooks on the calls that give a script's steps away."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import dataloader
+
+from uncliff.launch.import_hooks import on_import
+from uncliff.model.profile import StepKind
+from uncliff.pytorch.capture.recorder import Recorder
+from uncliff.pytorch.capture.sites import CallSites
+from uncliff.pytorch.capture.values import digest_loss, digest_output, needs_grad
+from uncliff.pytorch.hiding import hidden, is_compiling, never_compiled
+
+# Later calls follow the tokens chosen so far, and rounding can flip a near tie.
+_COMPARED_CALLS_IN_GENERATE = 2
+
+
+class StepHooks:
+    def __init__(self, recorder: Recorder, sites: CallSites) -> None:
+        self._recorder = recorder
+        self._sites = sites
+        self._calls_in_generate: int | None = None
+
+    def install(self) -> None:
+        self._hook_modules()
+        self._hook_backward()
+        self._hook_optimizers()
+        for owner, name in (
+            (dataloader.DataLoader, "__iter__"),
+            (dataloader._BaseDataLoaderIter, "__next__"),
+        ):
+            self._hook_loader(owner, name)
+        on_import("transformers.generation.utils", self._hook_generate)
+
+    @hidden
+    def _begin(self, kind: StepKind, key: str) -> float:
+        with self._recorder as now:
+            self._recorder.may_stop(kind, key, now)
+        return now
+
+    @hidden
+    def _end(self, kind: StepKind, key: str, start: float | None, output: object = None) -> None:
+        recorder = self._recorder
+        compared = output is not None and not recorder.finder.outranked("generate")
+        if compared and self._calls_in_generate is not None:
+            self._calls_in_generate += 1
+            compared = self._calls_in_generate <= _COMPARED_CALLS_IN_GENERATE
+        if compared:
+            with recorder:
+                recorder.state.outputs_need_grad |= needs_grad(output)
+                recorder.add_digests(digest_output(output, tokens=kind == "generate"))
+        recorder.mark(kind, key, start)
+
+    def _hook_modules(self) -> None:
+        # Not a global forward hook, which torch.compile would trace and warn about.
+        call, recorder, running = torch.nn.Module._call_impl, self._recorder, self._sites.running
+        outermost_call = torch.no_grad()(call) if recorder.job.mode == "no-grad" else call
+
+        @functools.wraps(call)
+        @never_compiled
+        def watched_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not recorder.active:
+                return call(module, *args, **kwargs)
+            running.modules.append(module)
+            try:
+                if recorder.in_module or recorder.in_backward or recorder.in_loader:
+                    return call(module, *args, **kwargs)
+                key = f"{type(module).__name__}@{id(module)}"
+                start = self._begin("module", key)
+                recorder.in_module = True
+                try:
+                    output = outermost_call(module, *args, **kwargs)
+                finally:
+                    recorder.in_module = False
+                self._end("module", key, start, output)
+                return output
+            finally:
+                running.modules.pop()
+
+        torch.nn.Module._call_impl = watched_call  # type: ignore[method-assign]
+
+    def _hook_backward(self) -> None:
+        backward, recorder = torch.autograd.backward, self._recorder
+
+        @hidden
+        def note_loss(tensors: object) -> float:
+            with recorder as now:
+                recorder.add_digests(digest_loss(tensors))
+            return now
+
+        @functools.wraps(backward)
+        @never_compiled
+        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not recorder.active or recorder.in_backward:
+                return backward(tensors, *args, **kwargs)
+            start = note_loss(tensors)
+            recorder.in_backward = True
+            try:
+                backward(tensors, *args, **kwargs)
+            finally:
+                recorder.in_backward = False
+            return self._end("backward", "backward", start)
+
+        torch.autograd.backward = watched_backward
+
+    def _hook_optimizers(self) -> None:
+        initialize, recorder = torch.optim.Optimizer.__init__, self._recorder
+
+        @functools.wraps(initialize)
+        def watched_initialize(*args: Any, **kwargs: Any) -> None:
+            recorder.awaited = "optimizer"
+            recorder.state.has_optimizer = True
+            initialize(*args, **kwargs)
+
+        @never_compiled
+        def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if not is_compiling() and recorder.active:
+                self._end("optimizer", f"{type(optimizer).__name__}@{id(optimizer)}", None)
+
+        torch.optim.Optimizer.__init__ = watched_initialize  # type: ignore[method-assign]
+        register_optimizer_step_post_hook(after_step)
+
+    def _hook_loader(self, owner: type, name: str) -> None:
+        load, recorder = getattr(owner, name), self._recorder
+
+        @functools.wraps(load)
+        @never_compiled
+        def watched_load(loader: Any) -> Any:
+            if not recorder.active or recorder.in_loader:
+                return load(loader)
+            if isinstance(loader, dataloader.DataLoader):
+                recorder.state.loader_workers = loader.num_workers
+            start = time.perf_counter()
+            recorder.in_loader = True
+            try:
+                return load(loader)
+            finally:
+                recorder.in_loader = False
+                recorder.totals.data_seconds += time.perf_counter() - start
+
+        setattr(owner, name, watched_load)
+
+    def _hook_generate(self) -> None:
+        mixin = getattr(sys.modules["transformers.generation.utils"], "GenerationMixin", None)
+        if mixin is None:
+            return
+        generate, recorder = mixin.generate, self._recorder
+
+        @functools.wraps(generate)
+        @never_compiled
+        def watched_generate(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                is_compiling()
+                or not recorder.active
+                or recorder.in_module
+                or self._calls_in_generate is not None
+            ):
+                return generate(model, *args, **kwargs)
+            start = self._begin("generate", "generate")
+            self._sites.learn_names(model)
+            recorder.awaited = recorder.awaited or "generate"
+            self._calls_in_generate = 0
+            try:
+                output = generate(model, *args, **kwargs)
+            finally:
+                self._calls_in_generate = None
+            self._end("generate", "generate", start, output)
+            return output
+
+        mixin.generate = watched_generate

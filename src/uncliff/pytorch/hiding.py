@@ -1,0 +1,44 @@
+"""Keeps torch.compile from tracing uncliff's own code, without importing the compiler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+
+# True in code that Dynamo is tracing.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Dynamo leaves this function alone, but may compile what it calls."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+def hidden(function: _Function) -> _Function:
+    """Dynamo leaves alone both this function and all that it calls."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+        return function
+
+    @functools.wraps(function)
+    @never_compiled
+    def without_compiler(*args: Any, **kwargs: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return cast(_Function, without_compiler)

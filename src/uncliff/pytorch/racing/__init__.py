@@ -1,0 +1,1 @@
+"""Runs inside the disposable worker, on the real device."""

@@ -1,0 +1,51 @@
+"""Measures a device's peak arithmetic and bandwidth."""
+
+from __future__ import annotations
+
+import torch
+
+from uncliff.model.machine import Limits
+from uncliff.model.problem import HALF_DTYPES
+from uncliff.pytorch.kernels.cpu import peak_flops_per_second
+from uncliff.pytorch.racing.timing import best_seconds
+from uncliff.pytorch.tensors import dtype_named
+
+_PROBE_SECONDS = 0.15
+_STREAM_BYTES = {"cpu": 128 * 2**20}
+
+
+def measure_limits(device: str, dtypes: list[str]) -> Limits:
+    peaks = {dtype: _product_rate(device, dtype) for dtype in {"float32", *dtypes}}
+    if device == "cpu":
+        # A matrix library can be the cliff, so the multiply-add units are also measured directly.
+        peaks["float32"] = max(peaks["float32"], *(peak_flops_per_second() or 0.0 for _ in range(4)))
+        if "float64" in peaks:
+            peaks["float64"] = max(peaks["float64"], peaks["float32"] / 2)
+    for dtype in set(HALF_DTYPES) & peaks.keys():
+        peaks[dtype] = max(peaks[dtype], peaks["float32"])  # They can always be computed in float32.
+    return Limits(peaks, _bandwidth(device))
+
+
+def _product_rate(device: str, dtype: str) -> float:
+    """Of ever larger square products, until one is slow enough to have reached its full rate."""
+    rate = 0.0
+    for size in (128, 256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.rand(size, size, device=device).to(dtype_named(dtype))
+        try:
+            seconds = best_seconds(lambda: matrix @ matrix.t(), device, allowance=_PROBE_SECONDS / 3)  # noqa: B023
+        except RuntimeError:  # This build has no kernel for the dtype.
+            break
+        rate = max(rate, 2 * size**3 / seconds)
+        if seconds > _PROBE_SECONDS / 12:
+            break
+    return rate
+
+
+def _bandwidth(device: str) -> float:
+    stream = torch.ones(_STREAM_BYTES.get(device, 2**29) // 4, device=device)
+    source, target = stream.chunk(2)
+    passes = (stream.sum, lambda: target.copy_(source))
+    seconds = min(best_seconds(each, device, allowance=_PROBE_SECONDS) for each in passes)
+    # Updating in place moves every byte twice without reading a cache line only to overwrite it.
+    in_place = best_seconds(stream.neg_, device, allowance=_PROBE_SECONDS)
+    return stream.numel() * 4 * max(1 / seconds, 2 / in_place)

@@ -1,0 +1,1 @@
+"""Timing, statistics and choosing. No framework."""

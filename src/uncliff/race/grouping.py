@@ -1,0 +1,80 @@
+"""Which problems to race: one for each shape that stays, and one for each family of shapes that vary."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from uncliff.model.convolution import Convolution
+from uncliff.model.cost import flops
+from uncliff.model.problem import Problem
+from uncliff.model.profile import OperatorProfile
+from uncliff.model.sizes import SizeRange, sizes_of
+
+_FEWEST_FIXED_SIBLINGS = 3  # More shapes than this, so alike, are one layer's.
+_SHRINK, _GROW = 2, 1.5
+
+
+@dataclass(frozen=True)
+class Group:
+    members: list[OperatorProfile]
+
+    @property
+    def leader(self) -> OperatorProfile:
+        return max(self.members, key=lambda member: flops(member.problem))
+
+    @property
+    def seconds_per_step(self) -> float:
+        return sum(member.seconds_per_step for member in self.members)
+
+    def size_range(self, *, may_grow: bool) -> SizeRange | None:
+        """What was seen of the sizes that vary, and a margin for what was not."""
+        if len(self.members) == 1:
+            return None
+        axes = list(zip(*(sizes_of(member.problem) or () for member in self.members), strict=True))
+        varying = [min(axis) != max(axis) for axis in axes]
+        smallest = (
+            max(min(2, *axis), min(axis) // _SHRINK) if varies else axis[0]
+            for axis, varies in zip(axes, varying, strict=True)
+        )
+        largest = (
+            int(max(axis) * (_GROW if varies and may_grow else 1))
+            for axis, varies in zip(axes, varying, strict=True)
+        )
+        return SizeRange(tuple(smallest), tuple(largest))
+
+
+def family_of(problem: Problem) -> Hashable:
+    """Equal for problems of one layout whose sizes lie within the same powers of two."""
+    sizes = sizes_of(problem)
+    if sizes is None:
+        return problem
+    layer = Convolution.of(problem)
+    layouts = tuple(
+        operand
+        and (operand.dtype, tuple(sorted(range(len(operand.shape)), key=lambda axis: -operand.strides[axis])))
+        for operand in problem.operands
+    )
+    scale = tuple((size - 1).bit_length() for size in sizes)
+    return (
+        problem.operator,
+        problem.device,
+        frozenset(problem.options.items()),
+        layer and layer.weight,
+        layouts,
+        scale,
+    )
+
+
+def group_operators(operators: list[OperatorProfile]) -> list[Group]:
+    families: defaultdict[Hashable, list[OperatorProfile]] = defaultdict(list)
+    for operator in operators:
+        families[family_of(operator.problem)].append(operator)
+    groups = []
+    for members in families.values():
+        if len(members) > _FEWEST_FIXED_SIBLINGS or any(member.share_of_steps < 1 for member in members):
+            groups.append(Group(members))
+        else:
+            groups += [Group([member]) for member in members]
+    return groups

@@ -1,0 +1,143 @@
+"""One problem's race: who is fastest, among those that are accurate."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Protocol
+
+from uncliff.model.race import Entrant, Outcome
+
+LEAST_SPEEDUP = 1.08  # Anything less is lost in the noise of a real step.
+SURE_SPEEDUP = 1.6  # A model's cold caches and page faults do not undo a win of this size.
+ERROR_FACTOR = 8.0  # "Of the stock kernel's order."
+
+_FINALISTS = 2
+_HOPELESS_FIRST_CALL = 3.0
+_FIRST_CALL_SETUP_SECONDS = 0.005
+_HOPELESS_WARM_CALL = 1.35
+_FINAL_SECONDS = 0.12
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+# A stock kernel this slow, and this far behind, is not worth waiting for again.
+_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT = 0.03, 4.0
+# What accumulating in float32 costs a good kernel.
+_FLOAT32_ACCUMULATION_ERROR = 3e-7
+
+
+class Runner(Protocol):
+    """An implementation, bound to the problem's operands."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def allowed_error(self) -> float:
+        """Above zero only for one that may lower precision."""
+
+    def seconds(self) -> float:
+        """Times one call."""
+
+    def error(self) -> float:
+        """Against float64, relative."""
+
+
+@dataclass
+class Result:
+    stock_seconds: float
+    entrants: dict[str, Entrant] = field(default_factory=dict)
+    winner: str | None = None
+    speedup: float = 1.0
+
+    def record(
+        self, runner: Runner, outcome: Outcome, seconds: float | None, error: float | None = None
+    ) -> None:
+        shown_error = error if error is None or math.isfinite(error) else None
+        self.entrants[runner.name] = Entrant(runner.name, outcome, seconds, shown_error)
+
+
+def run_heat(
+    stock: Runner, candidates: list[Runner], observed_seconds: float, rounding_error: Callable[[], float]
+) -> Result:
+    """`observed_seconds` is stock's time in the script; `rounding_error`, that of a perfect kernel."""
+    result = Result(observed_seconds)
+    finalists = _qualify(candidates, result)
+    if not finalists:
+        return result
+    fastest = min(entrant.seconds or math.inf for entrant in result.entrants.values())
+    skip_stock = observed_seconds > max(_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT * fastest)
+    if not skip_stock:
+        stock.seconds()
+    samples = _interleave(finalists if skip_stock else [stock, *finalists], result)
+    stock_samples = samples.pop(stock.name, None)
+    if stock_samples:
+        result.stock_seconds = median(stock_samples)
+
+    stock_error = functools.cache(stock.error)
+    for runner in sorted(
+        (each for each in finalists if each.name in samples), key=lambda r: median(samples[r.name])
+    ):
+        own = samples[runner.name]
+        ratios = sorted(
+            a / b for a, b in zip(stock_samples or [observed_seconds] * len(own), own, strict=True)
+        )
+        result.record(runner, "slower", median(own))
+        if result.winner or median(ratios) < LEAST_SPEEDUP or ratios[len(ratios) // 4] <= 1:
+            continue
+        if (error := _guarded(runner, runner.error, result)) is None:
+            continue
+        surely_fine = max(2 * rounding_error(), _FLOAT32_ACCUMULATION_ERROR, runner.allowed_error)
+        accurate = math.isfinite(error) and (
+            error <= surely_fine or error <= ERROR_FACTOR * stock_error() < math.inf
+        )
+        result.record(runner, "won" if accurate else "inaccurate", median(own), error)
+        if accurate:
+            result.winner, result.speedup = runner.name, median(ratios)
+    return result
+
+
+def _qualify(candidates: list[Runner], result: Result) -> list[Runner]:
+    best = result.stock_seconds
+    times: dict[str, float] = {}
+    for runner in candidates:
+        seconds = _guarded(runner, runner.seconds, result)
+        if seconds is not None and seconds < _HOPELESS_FIRST_CALL * best + _FIRST_CALL_SETUP_SECONDS:
+            again = _guarded(runner, runner.seconds, result)
+            seconds = again and min(seconds, again)
+        if seconds is not None:
+            times[runner.name] = seconds
+            result.record(runner, "slower", seconds)
+            best = min(best, seconds)
+    hopeful = [
+        runner for runner in candidates if times.get(runner.name, math.inf) < _HOPELESS_WARM_CALL * best
+    ]
+    return sorted(hopeful, key=lambda runner: times[runner.name])[:_FINALISTS]
+
+
+def _interleave(runners: list[Runner], result: Result) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {runner.name: [] for runner in runners}
+    for round_number in range(_MOST_ROUNDS):
+        if round_number >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > _FINAL_SECONDS:
+            break
+        for runner in runners if round_number % 2 else reversed(runners):
+            if runner.name in samples:
+                if (seconds := _guarded(runner, runner.seconds, result)) is None:
+                    del samples[runner.name]
+                else:
+                    samples[runner.name].append(seconds)
+    return samples
+
+
+def _guarded(runner: Runner, action: Callable[[], float], result: Result) -> float | None:
+    try:
+        return action()
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        no_memory = (
+            isinstance(error, MemoryError) or "out of memory" in message or "allocate memory" in message
+        )
+        outcome: Outcome = "out of memory" if no_memory else "failed"
+        result.entrants[runner.name] = Entrant(runner.name, outcome, detail=message)
+        return None

@@ -1,0 +1,1 @@
+"""Reports as text. A renderer knows nothing but the report."""

@@ -1,0 +1,40 @@
+"""The lines below the findings, which every renderer shares."""
+
+from __future__ import annotations
+
+import re
+
+from uncliff.model.profile import Profile
+from uncliff.model.report import Report
+from uncliff.model.units import counted, duration, percent, size
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """A name in a user's model or report must not steer the terminal or break a line."""
+    return _CONTROL.sub(" ", text)
+
+
+def facts_of(report: Report) -> list[tuple[str, str]]:
+    facts = []
+    if report.profile and report.profile.step.seconds > 0:
+        facts.append(("Stock step", _breakdown(report.profile)))
+    if proof := report.proof:
+        facts.append(("Peak memory", f"{size(proof.stock_peak_bytes)} -> {size(proof.plan_peak_bytes)}"))
+    return facts + [("Note", note) for note in report.notes]
+
+
+def _breakdown(profile: Profile) -> str:
+    step = profile.step
+    parts = {"heavy operators": step.heavy_operator_seconds}
+    if step.python_seconds is None:
+        parts["the rest and Python"] = step.other_seconds
+    else:
+        parts |= {"the rest": step.other_seconds, "Python": step.python_seconds}
+    parts["waiting for data"] = step.data_seconds
+    text = ", ".join(f"{name} {percent(seconds / step.seconds)}" for name, seconds in parts.items())
+    if not profile.steady:
+        return f"{duration(step.seconds)}: {text}"
+    steady = counted(len(profile.step_seconds) - profile.warm_up_steps, "steady step")
+    return f"{duration(step.seconds)}: {text} ({steady}; the first took {duration(profile.step_seconds[0])})"

@@ -1,0 +1,44 @@
+"""Names a set of operators the way that their author knows them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+from uncliff.model.naming import kind_of
+from uncliff.model.profile import OperatorProfile
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def layer_label(operators: list[OperatorProfile]) -> str:
+    """Such as "stages.*.layers.*.dwconv (36)": the costliest pattern, and how many layers there are."""
+    seconds: Counter[str] = Counter()
+    names: defaultdict[str, set[str]] = defaultdict(set)
+    for operator in operators:
+        for site in operator.sites:
+            if site.module:
+                pattern = _INDEX.sub("*", site.module)
+                seconds[pattern] += operator.seconds_per_step / len(operator.sites)  # type: ignore[assignment]
+                names[pattern].add(site.module)
+    if not seconds:
+        return kind_of(operators[0].problem)
+    costliest = seconds.most_common(1)[0][0]
+    alike = sorted(names[costliest])
+    # An index that all of them share stays.
+    parts = (set(column) for column in zip(*(name.split(".") for name in alike), strict=True))
+    label = ".".join(column.pop() if len(column) == 1 else "*" for column in parts)
+    others = sum(map(len, names.values())) - len(alike)
+    return label + (f" ({len(alike)})" if len(alike) > 1 else "") + (f" and {others} more" if others else "")
+
+
+def location_of(operators: list[OperatorProfile]) -> str | None:
+    sites = (site for operator in operators for site in operator.sites)
+    return next((f"{site.file}:{site.line}" for site in sites if site.file), None)
+
+
+def passes_of(operators: list[OperatorProfile]) -> str:
+    passes = {site.pass_ for operator in operators for site in operator.sites}
+    if passes >= {"input gradient", "weight gradient"}:
+        return "all passes" if "forward" in passes else "both gradients"
+    return " and ".join(sorted(passes, key=lambda name: (name != "forward", name)))

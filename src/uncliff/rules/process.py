@@ -1,0 +1,86 @@
+"""Causes that slow the whole process: threads, denormal numbers, the allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from uncliff.model.evidence import Evidence
+from uncliff.model.naming import kind_of, shapes_of
+from uncliff.model.report import Finding
+from uncliff.model.units import counted, duration, times
+from uncliff.rules.layers import layer_label, location_of
+
+_WORTH_TELLING = 0.01
+
+
+def threads(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.trials is None or (trial := evidence.trials.threads) is None:
+        return
+    cpus, planned = evidence.trials.usable_cpus, evidence.plan.settings.threads is not None
+    too_many = trial.threads > cpus
+    if not planned and not too_many:
+        return
+    cause = (
+        f"share {counted(cpus, 'usable CPU')}"
+        if too_many
+        else "spend longer waiting for each other than they save"
+    )
+    yield Finding(
+        code="thread-oversubscription" if too_many else "too-many-threads",
+        severity="warning" if too_many else "info",
+        message=f"{trial.threads} threads {cause}",
+        evidence=[
+            f"the costliest operators run {times(trial.speedup)} faster on {counted(trial.best_threads, 'thread')}"
+        ],
+        fix=f"at most {counted(trial.best_threads, 'thread')}"
+        if planned
+        else f"torch.set_num_threads({trial.best_threads})",
+        saves_seconds=evidence.profile.step.heavy_operator_seconds * (1 - 1 / trial.speedup),
+    )
+
+
+def denormals(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.trials is None or (trial := evidence.trials.denormals) is None:
+        return
+    saving = trial.affected_seconds * (1 - 1 / trial.slowdown)
+    if saving < 5 * _WORTH_TELLING * evidence.profile.step.seconds:
+        return
+    operators = [operator for operator in evidence.profile.operators if operator.problem == trial.problem]
+    planned = evidence.plan.startup_settings.flush_denormals
+    yield Finding(
+        code="denormals",
+        severity="warning",
+        message="numbers below 1e-38 send the CPU's arithmetic down a slow path",
+        evidence=[
+            f"{kind_of(trial.problem)} {shapes_of(trial.problem)}: {times(trial.slowdown)} faster with them flushed"
+        ],
+        fix="flush them to zero" + ("" if planned else ", which loses them: run again with --unsafe-fixes"),
+        layer=layer_label(operators),
+        location=location_of(operators),
+        saves_seconds=saving,
+    )
+
+
+def page_faults(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.plan.settings.keep_freed_memory:
+        return
+    step, trial = evidence.profile.step, evidence.trials and evidence.trials.allocator
+    lines = [f"{step.page_faults:,.0f} page faults and {duration(step.system_seconds)} of system time a step"]
+    system_seconds = step.system_seconds
+    if trial:
+        (faults, fewer_faults), (before, after) = trial.page_faults, trial.system_seconds
+        lines = [
+            f"page faults a step: {faults:,.0f} -> {fewer_faults:,.0f}; system time: {duration(before)} -> {duration(after)}"
+        ]
+        system_seconds = before - after
+    # The threads fault side by side, so this is the least that the step gains.
+    saving = system_seconds / evidence.profile.threads
+    if saving > _WORTH_TELLING * evidence.expected_step_seconds():
+        yield Finding(
+            code="page-faults",
+            severity="info",
+            message="the allocator hands freed tensors back to the system, then faults their pages in again",
+            evidence=lines,
+            fix="keep freed memory in the process",
+            saves_seconds=saving,
+        )

@@ -1,0 +1,48 @@
+"""Runs every rule, and assembles the report."""
+
+from __future__ import annotations
+
+from uncliff.model.evidence import Evidence
+from uncliff.model.report import Report
+from uncliff.rules import process, script, slow_kernel
+from uncliff.rules.verdict import verdict_of
+
+RULES = (
+    slow_kernel.fixed_kernels,
+    slow_kernel.unfixed_kernels,
+    process.threads,
+    process.denormals,
+    process.page_faults,
+    script.non_finite,
+    script.input_bound,
+    script.light_work,
+    script.autograd_in_inference,
+    script.shape_churn,
+    script.recompiles,
+)
+
+
+def report_of(evidence: Evidence, subject: str, next_command: str | None) -> Report:
+    findings = [finding for rule in RULES for finding in rule(evidence)]
+    findings.sort(key=lambda finding: (-(finding.saves_seconds or 0.0), finding.severity == "info"))
+    verdict, summary = verdict_of(evidence, findings)
+    notes = list(evidence.notes)
+    if evidence.dropped and verdict == "healthy":
+        notes.append(f"A plan was tried and dropped, because {evidence.dropped}.")
+    return Report(
+        command="run",
+        subject=subject,
+        verdict=verdict,
+        summary=summary,
+        findings=findings,
+        speedup=evidence.speedup,
+        proof=evidence.proof,
+        notes=notes,
+        next_command=next_command,
+        machine=evidence.plan.machine,
+        limits=evidence.limits,
+        profile=evidence.profile,
+        shares_of_limit=[evidence.share_of_limit([operator]) for operator in evidence.profile.operators],
+        races=evidence.races,
+        trials=evidence.trials,
+    )

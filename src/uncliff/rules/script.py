@@ -1,0 +1,127 @@
+"""Causes in the script itself, which only its author can change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from uncliff.model.evidence import Evidence
+from uncliff.model.report import Finding
+from uncliff.model.units import counted, duration, percent, size, times
+from uncliff.rules.layers import layer_label, location_of
+
+_STARVED_SHARE = 0.2
+_LIGHT_WORK_SHARE = 0.7
+_AUTOGRAD_COST = 1.15
+_FEWEST_CHURNING_STEPS = 4
+
+
+def non_finite(evidence: Evidence) -> Iterator[Finding]:
+    profile = evidence.profile
+    if (step := profile.first_non_finite_step) is None:
+        return
+    fix = "look for the first NaN with torch.autograd.detect_anomaly(), or lower the learning rate"
+    if any(operator.problem.dtype == "float16" for operator in profile.operators):
+        fix = "in float16, an epsilon of 1e-8 rounds to zero: raise it, or keep float32 weights and use autocast"
+    yield Finding(
+        code="non-finite",
+        severity="warning",
+        message=f"the script's own values are NaN or infinite at step {step}, with stock kernels",
+        evidence=[
+            f"of steps 0 to {len(profile.step_seconds) - 1}, step {step} is the first with such a loss or output"
+        ],
+        fix=fix,
+    )
+
+
+def input_bound(evidence: Evidence) -> Iterator[Finding]:
+    profile, step_seconds = evidence.profile, evidence.expected_step_seconds()
+    waiting = profile.step.data_seconds
+    if not profile.steady or waiting < _STARVED_SHARE * step_seconds:
+        return
+    workers = profile.loader_workers or 0
+    spare = evidence.trials is not None and workers < evidence.trials.usable_cpus
+    yield Finding(
+        code="input-bound",
+        severity="warning",
+        message=f"the model waits for its DataLoader for {percent(waiting / profile.step.seconds)} of each step",
+        evidence=[f"{duration(waiting)} of {duration(profile.step.seconds)}, with num_workers={workers}"],
+        # More workers draw other random numbers, so a plan cannot do this and keep the results.
+        fix="raise num_workers, or prepare the samples ahead"
+        if spare
+        else "prepare the samples ahead of training",
+        saves_seconds=waiting,
+    )
+
+
+def light_work(evidence: Evidence) -> Iterator[Finding]:
+    step = evidence.profile.step
+    rest = step.other_seconds + (step.python_seconds or 0.0)
+    if not evidence.profile.steady or rest < _LIGHT_WORK_SHARE * step.seconds:
+        return
+    python = f", {duration(step.python_seconds)} of it in Python" if step.python_seconds is not None else ""
+    yield Finding(
+        code="overhead-bound",
+        severity="info",
+        message=f"{percent(rest / step.seconds)} of the step is outside heavy operators: light ones, Python and waits",
+        evidence=[f"{duration(rest)} of {duration(step.seconds)}{python}"],
+        fix="a larger batch or torch.compile cuts the cost of small calls; a Python profiler shows the rest",
+    )
+
+
+def autograd_in_inference(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.trials is None or (trial := evidence.trials.autograd) is None:
+        return
+    (on, off), (peak_on, peak_off) = trial.step_seconds, trial.peak_bytes
+    if on < _AUTOGRAD_COST * off and peak_on < _AUTOGRAD_COST * peak_off:
+        return
+    yield Finding(
+        code="autograd-in-inference",
+        severity="info",
+        message="autograd records every step, and no step that ran used a gradient",
+        evidence=[
+            f"without it: {duration(on)} -> {duration(off)} a step, {size(peak_on)} -> {size(peak_off)} at the peak"
+        ],
+        fix="if nothing trains later, call the model under torch.inference_mode()",
+        saves_seconds=on - off if on > _AUTOGRAD_COST * off else None,
+    )
+
+
+def shape_churn(evidence: Evidence) -> Iterator[Finding]:
+    profile = evidence.profile
+    steps = len(profile.step_seconds) - profile.warm_up_steps
+    # Met once in the script, and timed warm in a race: the difference is what a new shape costs.
+    warm = {race.problem: race.stock_seconds for race in evidence.races}
+    new = [each for each in profile.operators if round(each.share_of_steps * steps) == 1]
+    timed = [each for each in new if each.problem in warm]
+    if steps < _FEWEST_CHURNING_STEPS or not timed:
+        return
+    slowdown = sum(each.call_seconds for each in timed) / sum(warm[each.problem] for each in timed)
+    saving = sum(each.seconds_per_step for each in new) * (1 - 1 / slowdown)
+    if slowdown > 1.5 and saving > 0.1 * profile.step.seconds:
+        yield Finding(
+            code="shape-churn",
+            severity="info",
+            message="steps keep bringing new shapes, and each is slower the first time",
+            evidence=[
+                f"{counted(len(new), 'shape')} in {steps} steps; those raced took {times(slowdown)} their warm time"
+            ],
+            fix="pad or bucket the inputs to a few sizes",
+            layer=layer_label(new),
+            location=location_of(new),
+            saves_seconds=saving,
+        )
+
+
+def recompiles(evidence: Evidence) -> Iterator[Finding]:
+    profile = evidence.profile
+    # One recompile is how torch.compile learns that a size varies.
+    if len(profile.recompiles) < 2:
+        return
+    seconds = sum(profile.step_seconds[step] for step in profile.recompiles)
+    yield Finding(
+        code="recompiles",
+        severity="warning",
+        message=f"torch.compile compiled again in {len(profile.recompiles)} of {len(profile.step_seconds) - 1} later steps",
+        evidence=[f"those steps took {duration(seconds)} in all"],
+        fix="TORCH_LOGS=recompiles names what changes; use dynamic=True for sizes, and tensors for numbers",
+    )

@@ -1,0 +1,105 @@
+"""slow-kernel: an operator far below the device's limit, or one with a much faster equivalent."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from uncliff.model.evidence import Evidence
+from uncliff.model.naming import kind_of, shapes_of
+from uncliff.model.profile import OperatorProfile
+from uncliff.model.race import Winner
+from uncliff.model.report import Finding
+from uncliff.model.units import counted, duration, percent, times
+from uncliff.rules.layers import layer_label, location_of, passes_of
+
+_WORTH_TELLING = 0.01  # Of the step.
+_CLIFF_SAVING, _CLIFF_SPEEDUP = 0.05, 2.0
+_FAR_FROM_LIMIT, _COSTLY = 0.1, 0.1
+_SHORTEST_CALL_SECONDS = 2e-4  # Below this, a call's fixed cost is what is measured.
+_EXAMPLES = 3
+
+
+def fixed_kernels(evidence: Evidence) -> Iterator[Finding]:
+    groups: defaultdict[tuple[str, str], list[tuple[OperatorProfile, Winner]]] = defaultdict(list)
+    for operator, winner in evidence.fixes():
+        groups[kind_of(operator.problem), operator.problem.dtype].append((operator, winner))
+    for fixes in groups.values():
+        operators = [operator for operator, _ in fixes]
+        saved: defaultdict[str, float] = defaultdict(float)
+        for operator, winner in fixes:
+            saved[winner.candidate] += operator.seconds_per_step * (1 - 1 / winner.speedup)
+        before, saving = sum(operator.seconds_per_step for operator in operators), sum(saved.values())
+        if saving < _WORTH_TELLING * evidence.expected_step_seconds():
+            continue
+        chief = max((winner for _, winner in fixes), key=lambda winner: saved[winner.candidate])
+        others = f" and {counted(len(saved) - 1, 'other')}" if len(saved) > 1 else ""
+        speedup = before / (before - saving)
+        cliff = saving > _CLIFF_SAVING * evidence.profile.step.seconds and speedup > _CLIFF_SPEEDUP
+        yield Finding(
+            code="slow-kernel",
+            severity="warning" if cliff else "info",
+            message=f"{_how_slow(evidence, operators)}: {chief.reason}",
+            evidence=[_example(operator, winner) for operator, winner in fixes[:_EXAMPLES]],
+            fix=f"{chief.title}{others}, {times(speedup)}",
+            layer=layer_label(operators),
+            location=location_of(operators),
+            saves_seconds=saving,
+        )
+
+
+def unfixed_kernels(evidence: Evidence) -> Iterator[Finding]:
+    fixed = {operator.problem for operator, _ in evidence.fixes()}
+    groups: defaultdict[tuple[str, str], list[OperatorProfile]] = defaultdict(list)
+    for operator in evidence.profile.operators:
+        if operator.problem not in fixed and _is_far_from_limit(evidence, operator):
+            groups[kind_of(operator.problem), operator.problem.dtype].append(operator)
+    for operators in groups.values():
+        if sum(each.seconds_per_step for each in operators) < _COSTLY * evidence.expected_step_seconds():
+            continue
+        problems = {operator.problem for operator in operators}
+        races = [race for race in evidence.races if race.problem in problems]
+        tried = sorted({entrant.candidate for race in races for entrant in race.entrants})
+        fix = f"none found (tried {', '.join(tried)})" if tried else "none: no candidate was raced"
+        if best := next((race.winner for race in races if race.winner), None):
+            fix = f"none kept: {best.title} won alone ({times(best.speedup)}), but is not in the plan"
+        yield Finding(
+            code="slow-kernel",
+            severity="warning",
+            message=_how_slow(evidence, operators),
+            evidence=[_example(operator, None) for operator in operators[:_EXAMPLES]],
+            fix=fix,
+            layer=layer_label(operators),
+            location=location_of(operators),
+        )
+
+
+def _is_far_from_limit(evidence: Evidence, operator: OperatorProfile) -> bool:
+    limits = evidence.limits.get(operator.problem.device)
+    # A lone first call may be slow for its set-up, unless it is very slow.
+    shortest = _SHORTEST_CALL_SECONDS if evidence.profile.steady else 0.5
+    if limits is None or operator.call_seconds < shortest:
+        return False
+    return limits.best_seconds(operator.problem) < _FAR_FROM_LIMIT * operator.call_seconds
+
+
+def _how_slow(evidence: Evidence, operators: list[OperatorProfile]) -> str:
+    problem = operators[0].problem
+    subject = f"{problem.dtype} {kind_of(problem)} ({passes_of(operators)})"
+    share = evidence.share_of_limit(operators)
+    if share is None:
+        return f"{subject} is slow in {operators[0].backend}"
+    device = "CPU" if problem.device_type == "cpu" else "GPU"
+    return f"{subject} runs at {percent(min(share, 1))} of this {device}'s limit in {operators[0].backend}"
+
+
+def _example(operator: OperatorProfile, winner: Winner | None) -> str:
+    what = f"{passes_of([operator])}, {shapes_of(operator.problem)}"
+    if operator.outputs is None:
+        what += f": one call had not returned after {duration(operator.call_seconds)}"
+    else:
+        what += f": {counted(operator.calls_per_step, 'call')} of {duration(operator.call_seconds)}"
+    if winner is None:
+        return what
+    error = f", error {winner.error:.0e}" if winner.error is not None else ""
+    return f"{what}; {times(winner.speedup)} with {winner.candidate}{error}"

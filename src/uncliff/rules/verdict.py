@@ -1,0 +1,80 @@
+"""The verdict, in one word and one sentence."""
+
+from __future__ import annotations
+
+from uncliff.model.evidence import Evidence
+from uncliff.model.report import Agreement, Finding, Proof, Speedup, Verdict
+from uncliff.model.units import counted, duration, factor, percent, times
+
+_HEALTHY_SHARE = 0.25  # Of the roofline, over the whole step.
+_REAL_GAIN = 1.1
+
+
+def verdict_of(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]:
+    profile, speedup, proof = evidence.profile, evidence.speedup, evidence.proof
+    step = f"{duration(profile.step.seconds)} a step"
+    if speedup and proof and not evidence.plan.empty:
+        return (
+            "faster",
+            f"{times(speedup.median)} faster with the plan ({_measured(speedup, proof)}). {_agreed(proof.agreement)}",
+        )
+    if not evidence.plan.empty:
+        gain = profile.step.seconds / evidence.expected_step_seconds()
+        expected = f"The races suggest {times(gain)}" if gain > 1.01 else "Other process settings may help"
+        return "inconclusive", f"inconclusive. {expected}, but this is not proven: {evidence.unproven}."
+
+    share = _share_of_step(evidence)
+    slow = any(finding.severity == "warning" and finding.code != "non-finite" for finding in findings)
+    healthy = share is not None and share >= _HEALTHY_SHARE and not slow
+    if evidence.dropped and not (healthy and speedup and speedup.median < _REAL_GAIN):
+        measured = (
+            f" It measured {times(speedup.median)} ({_measured(speedup, proof)})."
+            if speedup and proof
+            else ""
+        )
+        return "inconclusive", f"inconclusive. A plan was dropped, because {evidence.dropped}.{measured}"
+    if share is None or not (profile.steady or slow or healthy):
+        why = (
+            "no step repeated, so first calls may be all that was timed"
+            if evidence.limits
+            else "the device's limits could not be measured"
+        )
+        return "inconclusive", f"inconclusive: {why}."
+    if healthy:
+        return (
+            "healthy",
+            f"healthy. At {step} it runs at {percent(min(share, 1))} of this device's limit, and no fix pays.",
+        )
+    return (
+        "slow",
+        f"slow, with no fix found that uncliff can apply. At {step} it runs at {percent(min(share, 1))} of this device's limit.",
+    )
+
+
+def _share_of_step(evidence: Evidence) -> float | None:
+    step, operators = evidence.profile.step, evidence.profile.operators
+    if not operators:
+        return 0.0
+    share = evidence.share_of_limit(operators)
+    return share and share * step.heavy_operator_seconds / step.seconds
+
+
+def _measured(speedup: Speedup, proof: Proof) -> str:
+    steps = f"{duration(proof.stock_step_seconds)} -> {duration(proof.plan_step_seconds)} a step"
+    return f"{steps}, 95% interval {factor(speedup.low)}-{times(speedup.high)}"
+
+
+def _agreed(agreement: Agreement) -> str:
+    subject = agreement.of.capitalize()
+    closeness = f"agree to {agreement.difference:.0e}" if agreement.difference else "are identical"
+    if agreement.status == "nothing to compare":
+        return "It gave no loss or output to compare; each fix was checked against float64."
+    if agreement.status == "unrepeatable":
+        return f"{subject} cannot be compared: they differ from one stock run to the next."
+    if agreement.status == "non-finite":
+        before = f"{closeness} for {counted(agreement.steps, 'step')}, and then " if agreement.steps else ""
+        return f"{subject} {before}cannot be compared: the script's own are NaN or infinite."
+    if agreement.stock_sensitivity is not None:
+        closeness += f" (rounding noise alone moves stock's by {agreement.stock_sensitivity:.0e})"
+    tokens = " Some generated tokens differ, as they can at a near tie." if agreement.tokens_differ else ""
+    return f"{subject} {closeness}.{tokens}"

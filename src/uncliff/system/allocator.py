@@ -1,0 +1,37 @@
+"""The C library's allocator, which serves every CPU tensor."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# Any mallopt call stops glibc adjusting its thresholds. These are the values that it works up to.
+_USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20}
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+
+
+def _glibc() -> ctypes.CDLL | None:
+    if sys.platform != "linux":
+        return None
+    library = ctypes.CDLL(None)
+    return library if hasattr(library, "gnu_get_libc_version") else None
+
+
+def can_keep_freed_memory() -> bool:
+    return _glibc() is not None
+
+
+def keep_freed_memory(keep: bool) -> bool:
+    """Stops glibc handing freed tensors back, only to fault their pages in again. False without glibc."""
+    library = _glibc()
+    if library is None:
+        return False
+    for parameter, value in (_KEEPING if keep else _USUAL).items():
+        library.mallopt(parameter, value)
+    return True
+
+
+def release_freed_memory() -> None:
+    if library := _glibc():
+        library.malloc_trim(0)

@@ -1,0 +1,40 @@
+"""Measurements kept between runs. A cache that is missing, damaged or read-only only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import platformdirs
+
+from uncliff.errors import UncliffError
+from uncliff.model.files import write_atomically
+
+_Value = TypeVar("_Value")
+
+
+def cache_folder() -> Path:
+    return Path(
+        os.environ.get("UNCLIFF_CACHE_DIR") or platformdirs.user_cache_dir("uncliff", appauthor=False)
+    )
+
+
+def cache_file(kind: str, *key: object) -> Path:
+    return cache_folder() / f"{kind}-{hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]}.json"
+
+
+def read_cached(path: Path, kind: type[_Value]) -> _Value | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return None
+
+
+def write_cached(path: Path, value: object) -> None:
+    with contextlib.suppress(OSError, UncliffError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, msgspec.json.encode(value).decode())
