@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Problem
+from uncliff.pytorch.kernels import cpu
 from uncliff.pytorch.stock import stock_kernel
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 
@@ -146,3 +147,48 @@ def check(build: Callable[[Problem], Kernel | None], case: Case) -> None:
         allowed = 1e-6 * scale + limits.eps * (exact.abs() + limits.tiny) / 2
         assert ((result - exact).abs() <= allowed)[finite].all(), case.problem
         torch.testing.assert_close(result[~finite].double(), exact[~finite], equal_nan=True)
+
+
+def large_cases(seed: int) -> Iterator[Case]:
+    """Large enough to span several tiles, blocks and threads."""
+    rng = random.Random(seed)
+    for layout, dtype in (("contiguous", torch.bfloat16), ("channels-last", torch.float32)):
+        for channels, groups, size, kernel, stride in (
+            ((36, 36), 36, (45, 47), (7, 7), (1, 1)),
+            ((18, 36), 18, (50, 61), (3, 3), (2, 2)),
+            ((3, 3), 3, (2600,), (257,), (1,)),
+            ((2, 2), 2, (24, 20), (31, 31), (1, 1)),
+            ((17, 17), 17, (11, 12, 15), (3, 3, 3), (1, 1, 1)),
+            ((80, 32), 1, (11, 13), (3, 3), (1, 1)),
+            ((3, 16), 1, (90, 90), (4, 4), (2, 2)),
+        ):
+            yield from convolution_cases(
+                rng,
+                batch=2,
+                channels=channels,
+                groups=groups,
+                size=size,
+                kernel=kernel,
+                stride=stride,
+                padding=tuple(taps // 2 for taps in kernel),
+                dtype=dtype,
+                layout=layout,
+            )
+        for rows, depth, columns in ((1700, 20, 48), (50, 1400, 290), (20, 9000, 20), (3, 70, 6000)):
+            factors = (
+                tensor(rng, (rows, depth), dtype, "contiguous"),
+                tensor(rng, (depth, columns), dtype, layout),
+            )
+            yield Case("addmm", (tensor(rng, (columns,), dtype), *factors), {})
+
+
+def any_native_kernel(problem: Problem) -> Kernel | None:
+    return (
+        cpu.depthwise_kernel(problem) or cpu.dense_convolution_kernel(problem) or cpu.matmul_kernel(problem)
+    )
+
+
+def mixed_cases(seed: int, layers: int) -> Iterator[Case]:
+    yield from random_convolutions(seed, layers, depthwise=True)
+    yield from random_convolutions(seed, layers, depthwise=False)
+    yield from random_products(seed, 4 * layers)

@@ -59,7 +59,10 @@ class Contraction:
             )
 
         return Contraction(
-            *map(exchanged, (self.batch, self.columns, self.rows, self.depth)),
+            batch=exchanged(self.batch),
+            rows=exchanged(self.columns),
+            columns=exchanged(self.rows),
+            depth=exchanged(self.depth),
             dtypes=(self.dtypes[1], self.dtypes[0], *self.dtypes[2:]),
             origins=(self.origins[1], self.origins[0], *self.origins[2:]),
         )
@@ -133,7 +136,7 @@ def _copy_cycles(rows: Index, columns: Index, tensor: str, lanes: int) -> float:
         return memory + 2 / across
     if down >= 3 and down > 2 * across:
         return memory + 6 / down
-    return memory + (4 / across if across >= 3 else 2)
+    return memory + (4 / across if across >= 3 else 3)
 
 
 def _estimates(each: Contraction) -> Iterator[tuple[Method, float]]:
@@ -144,6 +147,8 @@ def _estimates(each: Contraction) -> Iterator[tuple[Method, float]]:
     # Two multiply-adds a cycle, if there are enough independent sums to hide their latency.
     arithmetic = depth * max(vectors, 1.5) * max(rows, 3) / 2
     writing = rows * columns * _copy_cycles(each.rows, each.columns, "result", lanes)
+    if each.dtypes[2] == "float32" and _run(each.columns, "result") >= min(columns, 1024):
+        writing /= 4  # Stored straight from the registers.
 
     if len(each.rows + each.columns + each.depth) == 3 and rows <= _MAX_STREAMED_ROWS:
         fits = 0 < rows * depth <= _MAX_STREAMED_LEFT_ELEMENTS
@@ -159,9 +164,10 @@ def _estimates(each: Contraction) -> Iterator[tuple[Method, float]]:
         blocked + left_reads * _copy_cycles(each.rows, each.depth, "left", lanes),
     )
     if each.dtypes[0] == "float32":
-        # Read in place, it misses the cache unless successive steps stay on a line.
-        scattered = abs(each.depth[-1].left) > 8
-        yield Method.BLOCKED, blocked + (0.25 * arithmetic + 0.3 * left_reads if scattered else 0)
+        # Read in place, a long stride misses the cache, and a power of two crowds a few of its sets.
+        stride = abs(each.depth[-1].left)
+        misses = (0.1 if stride % 256 else 0.3) * arithmetic + 0.3 * left_reads if stride > 8 else 0
+        yield Method.BLOCKED, blocked + misses
 
 
 def _encode(each: Contraction, method: Method) -> bytes:

@@ -19,6 +19,7 @@ from uncliff.pytorch.kernels.cpu.windows import Sweep
 from uncliff.pytorch.tensors import Kernel
 
 MAX_STAGED_BYTES = 16 << 20
+_MAX_SWEEPS = 256  # Each is planned and launched on its own.
 
 
 def dense_convolution_kernel(problem: Problem) -> Kernel | None:
@@ -37,7 +38,10 @@ class _Piece:
 def _plan(each: Pass) -> Compute | None:
     if each.geometry.groups > 1 and each.weight.shape[1] == 1:
         return None  # Depthwise: one channel of a group cannot fill a vector.
-    return _weight_gradient(each) if each.direction is Direction.WEIGHT_GRADIENT else _mapping(each)
+    pieces = list(_pieces(each))
+    if any(math.prod(map(len, piece.sweeps)) > _MAX_SWEEPS for piece in pieces):
+        return None
+    return (_weight_gradient if each.direction is Direction.WEIGHT_GRADIENT else _mapping)(each, pieces)
 
 
 def _source_and_target(each: Pass) -> tuple[Operand, Operand]:
@@ -82,7 +86,7 @@ def _origin(operand: Operand, sample: int, positions: Iterator[int]) -> int:
     return sample * operand.strides[0] + sum(map(math.prod, zip(positions, operand.strides[2:], strict=True)))
 
 
-def _mapping(each: Pass) -> Compute:
+def _mapping(each: Pass, pieces: list[_Piece]) -> Compute:
     """The forward pass or the input gradient."""
     backward = each.direction is Direction.INPUT_GRADIENT
     work = [
@@ -93,7 +97,7 @@ def _mapping(each: Pass) -> Compute:
                 for sweeps in itertools.product(*piece.sweeps)
             ],
         )
-        for piece in _pieces(each)
+        for piece in pieces
     ]
 
     def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
@@ -139,8 +143,7 @@ def _mapping_contraction(each: Pass, piece: _Piece, sweeps: Sequence[Sweep]) -> 
     return Contraction((group,), tuple(rows), tuple(columns), tuple(depth), dtypes, origins)
 
 
-def _weight_gradient(each: Pass) -> Compute:
-    pieces = list(_pieces(each))
+def _weight_gradient(each: Pass, pieces: list[_Piece]) -> Compute:
     in_pieces = len(pieces) > 1  # They are added up in float32.
     dtype = "float32" if in_pieces else each.weight.dtype
     work = [

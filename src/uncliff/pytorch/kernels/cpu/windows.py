@@ -52,6 +52,9 @@ def backward_sweeps(layer: Convolution, axis: int, inputs: range) -> list[Sweep]
     Neighbouring phases that read the same outputs share one sweep.
     """
     stride, dilation, kernel = layer.stride[axis], layer.dilation[axis], layer.kernel[axis]
+    if dilation == 1 and (layer.in_size if layer.transposed else layer.out_size)[axis] == 1:
+        # With one output any stride will do. This one gives each input its one tap, and no padding.
+        stride = max(inputs.stop + layer.padding[axis], kernel)
     period = stride // math.gcd(stride, dilation)
     first_taps = {tap * dilation % stride: tap for tap in range(min(period, kernel))}
     sweeps: list[Sweep] = []

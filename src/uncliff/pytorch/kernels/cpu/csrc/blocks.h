@@ -34,10 +34,10 @@ static void nested_steps(Step *steps, i64 first, i64 count, i64 rank, const i64 
     for (i64 done = 0; done < count;) {
         i64 rest = first + done, offset = 0, run = 1, stride = 0;
         for (i64 axis = rank - 1; axis >= 0; axis--) {
-            i64 position = axis ? rest % sizes[axis] : rest;
+            i64 outer = axis ? quotient(rest, sizes[axis]) : 0, position = rest - outer * sizes[axis];
             if (axis == rank - 1) run = sizes[axis] - position, stride = strides[axis];
-            if (axis) rest /= sizes[axis];
             offset += position * strides[axis];
+            rest = outer;
         }
         for (i64 end = lesser(count, done + run); done < end; offset += stride) steps[done++].offset = offset;
     }
@@ -64,33 +64,45 @@ INLINE int route(Block block) {
     return across >= MIN_VECTOR_RUN ? BY_ROWS : BY_ELEMENTS;
 }
 
-INLINE void gather_rows(float *to, i64 stride, Block block, const i64 dtype) {
-    const i64 count = block.column_count;
-    const bool contiguous = block.columns[0].run >= count;
+INLINE void gather_vectors(float *to, i64 stride, Block block, const int vectors, const i64 dtype) {
+    const char *base = element(block.base, dtype, block.columns[0].offset);
     for (i64 r = 0; r < block.row_count; r++, to += stride) {
-        const char *row = element(block.base, dtype, block.rows[r].offset);
-        if (!contiguous) {
-            /* Whole vectors are stored: each run overwrites the zeros that follow the last one. */
-            i64 c = 0, run;
-            for (; c + LANES <= count; c += run) {
-                run = vector_run(block.columns, c, count);
-                store(to + c, load_first(element(row, dtype, block.columns[c].offset), dtype, run));
-            }
-            for (; c < count; c += run) {
-                run = vector_run(block.columns, c, count);
-                Vector v = load_first(element(row, dtype, block.columns[c].offset), dtype, run);
-                store_first(to + c, FLOAT32, lesser(LANES, round_up(count, LANES) - c), v);
-            }
-            continue;
-        }
-        row = element(row, dtype, block.columns[0].offset);
-        i64 ahead = block.rows[lesser(r + ROWS_AHEAD, block.row_count - 1)].offset - block.rows[r].offset, c = 0;
+        const char *row = element(base, dtype, block.rows[r].offset);
+        UNROLL for (int c = 0; c < vectors * LANES; c += LANES) store(to + c, load_as(element(row, dtype, c), dtype));
+    }
+}
+
+INLINE void gather_contiguous(float *to, i64 stride, Block block, const i64 dtype) {
+    const char *base = element(block.base, dtype, block.columns[0].offset);
+    for (i64 r = 0, count = block.column_count; r < block.row_count; r++, to += stride) {
+        const char *row = element(base, dtype, block.rows[r].offset);
+        const char *ahead = element(base, dtype, block.rows[lesser(r + ROWS_AHEAD, block.row_count - 1)].offset);
+        i64 c = 0;
         for (; c + LANES <= count; c += LANES) {
-            PREFETCH_FAR(element(row, dtype, ahead + c));
+            PREFETCH_FAR(element(ahead, dtype, c));
             store(to + c, load_as(element(row, dtype, c), dtype));
         }
         if (c < count) store(to + c, load_first(element(row, dtype, c), dtype, count - c));
     }
+}
+
+/* Run by run, in order: each stores whole vectors, over the zeros that followed the last one. */
+INLINE void gather_runs(float *to, i64 stride, Block block, const i64 dtype) {
+    for (i64 c = 0, run; c < block.column_count; c += run) {
+        const char *base = element(block.base, dtype, block.columns[c].offset);
+        const i64 room = lesser(LANES, round_up(block.column_count, LANES) - c);
+        run = vector_run(block.columns, c, block.column_count);
+        for (i64 r = 0; r < block.row_count; r++)
+            store_first(to + r * stride + c, FLOAT32, room, load_first(element(base, dtype, block.rows[r].offset), dtype, run));
+    }
+}
+
+INLINE void gather_rows(float *to, i64 stride, Block block, const i64 dtype) {
+    if (block.columns[0].run < block.column_count) gather_runs(to, stride, block, dtype);
+    else if (block.column_count == 4 * LANES) gather_vectors(to, stride, block, 4, dtype);
+    else if (block.column_count == 3 * LANES) gather_vectors(to, stride, block, 3, dtype);
+    else if (block.column_count == 2 * LANES) gather_vectors(to, stride, block, 2, dtype);
+    else gather_contiguous(to, stride, block, dtype);
 }
 
 INLINE void gather_transposing(float *to, i64 stride, Block block, const i64 dtype) {
@@ -100,6 +112,12 @@ INLINE void gather_transposing(float *to, i64 stride, Block block, const i64 dty
             const char *row = element(block.base, dtype, block.rows[r].offset);
             Vector v[LANES];
             run = vector_run(block.rows, r, block.row_count);
+            if (run == LANES && columns >= LANES) {
+                UNROLL for (int i = 0; i < LANES; i++) v[i] = load_as(element(row, dtype, block.columns[c + i].offset), dtype);
+                transpose(v);
+                UNROLL for (int i = 0; i < LANES; i++) store(to + (r + i) * stride + c, v[i]);
+                continue;
+            }
             UNROLL for (int i = 0; i < LANES; i++) {
                 if (i < columns) v[i] = load_first(element(row, dtype, block.columns[c + i].offset), dtype, run);
                 else v[i] = broadcast(0);

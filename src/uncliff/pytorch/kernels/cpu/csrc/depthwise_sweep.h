@@ -17,6 +17,10 @@ static Sweep plan_sweep(const Depthwise *layer, int axis, const Box *target, con
         return (Sweep){target->size[axis], 0, 1, start, stride, last + 1, dilation, 0, 1};
     }
     i64 position = target->first[axis] + phase + layer->padding[axis];
+    if (stride == 1) {
+        i64 start = position - last * dilation - source->first[axis];
+        return (Sweep){target->size[axis], 0, 1, start, 1, last + 1, dilation, last, -1};
+    }
     i64 shared = common_divisor(stride, dilation), period = stride / shared;
     while (last >= 0 && (position - last * dilation) % stride) last--;
     return (Sweep){.count = ceil_divide(target->size[axis] - phase, stride),
@@ -34,6 +38,7 @@ static Sweep plan_sweep(const Depthwise *layer, int axis, const Box *target, con
 typedef struct {
     const float *source, *filter;
     i64 taps[3], source_steps[3], filter_steps[3], position_step, target_step;
+    Lookahead *source_ahead, *target_ahead;
 } RowTaps;
 
 /* Neighbouring positions share inputs, so each is loaded once for all the taps that use it. */
@@ -53,6 +58,7 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
                             const int positions, const bool adjacent) {
     const i64 taps = row->taps[WIDTH], filter_step = row->filter_steps[WIDTH];
     Vector sums[2 * SPAN];
+    look_ahead(row->source_ahead, positions);
     UNROLL for (int i = 0; i < positions; i++) sums[i] = broadcast(0);
     for (i64 depth = 0; depth < row->taps[DEPTH]; depth++) {
         const float *source = row->source + first * row->position_step + depth * row->source_steps[DEPTH];
@@ -73,6 +79,7 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
             filter += row->filter_steps[HEIGHT];
         }
     }
+    look_ahead(row->target_ahead, positions);
     const i64 target_step = row->target_step;
     target += first * target_step;
     UNROLL for (int i = 0; i < positions; i++) {
@@ -94,15 +101,37 @@ OUTLINE void sweep_row(const RowTaps *row, i64 count, float *target, const float
 typedef struct {
     float *values;
     Place place;
+    Lookahead ahead;
+    i64 strides[3]; /* Of a target, in floats. */
 } Tile;
 
-static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], const Tile *source, const Tile *target,
+/* Aims at the tensor itself if that holds whole float32 vectors, and otherwise at the buffer. */
+static bool aim_in_place(Tile *tile, const Side *side, float *buffer) {
+    const Place *place = &tile->place;
+    const i64 *size = place->box.size, *strides = side->strides, channel = place->channel_block * LANES;
+    if (side->dtype != FLOAT32 || strides[1] * side->multiplier != 1 || channel + LANES > side->channels) {
+        tile->values = buffer;
+        for (i64 axis = WIDTH, stride = LANES; axis >= DEPTH; stride *= size[axis--]) tile->strides[axis] = stride;
+        return false;
+    }
+    tile->values = (float *)side->base + place->sample * strides[0] + channel;
+    for (int axis = 0; axis < 3; axis++) {
+        tile->strides[axis] = strides[2 + axis];
+        tile->values += place->box.first[axis] * strides[2 + axis];
+    }
+    return true;
+}
+
+static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], Tile *source, Tile *target,
                         const float *filter, const float *bias) {
-    const i64 *from = source->place.box.size, *to = target->place.box.size;
+    const i64 *from = source->place.box.size;
     const i64 source_strides[3] = {from[HEIGHT] * from[WIDTH] * LANES, from[WIDTH] * LANES, LANES};
     const i64 filter_strides[3] = {kernel[HEIGHT] * kernel[WIDTH] * LANES, kernel[WIDTH] * LANES, LANES};
     const Sweep *across = &sweeps[WIDTH];
-    RowTaps row = {.position_step = across->source_step * LANES, .target_step = across->target_step * LANES};
+    RowTaps row = {.position_step = across->source_step * LANES, 
+                   .target_step = across->target_step * target->strides[WIDTH],
+                   .source_ahead = &source->ahead,
+                   .target_ahead = &target->ahead};
     for (int axis = 0; axis < 3; axis++) {
         row.source_steps[axis] = sweeps[axis].tap_spacing * source_strides[axis];
         row.filter_steps[axis] = sweeps[axis].weight_step * filter_strides[axis];
@@ -110,7 +139,8 @@ static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], const Tile *
     row.taps[WIDTH] = across->taps;
     for (i64 depth = 0; depth < sweeps[DEPTH].count; depth++) {
         for (i64 height = 0; height < sweeps[HEIGHT].count; height++) {
-            i64 source_offset = across->source * LANES, filter_offset = across->weight * LANES, target_row = 0;
+            i64 source_offset = across->source * LANES, filter_offset = across->weight * LANES;
+            i64 target_offset = across->target * target->strides[WIDTH];
             for (int axis = DEPTH; axis <= HEIGHT; axis++) {
                 const Sweep *sweep = &sweeps[axis];
                 i64 index = axis == DEPTH ? depth : height, start = sweep->source + index * sweep->source_step;
@@ -118,16 +148,16 @@ static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], const Tile *
                 row.taps[axis] = taps.end - taps.first;
                 source_offset += start * source_strides[axis] + taps.first * row.source_steps[axis];
                 filter_offset += sweep->weight * filter_strides[axis] + taps.first * row.filter_steps[axis];
-                target_row = target_row * to[axis] + sweep->target + index * sweep->target_step;
+                target_offset += (sweep->target + index * sweep->target_step) * target->strides[axis];
             }
             row.source = source->values + source_offset;
             row.filter = filter + filter_offset;
-            sweep_row(&row, across->count, target->values + (target_row * to[WIDTH] + across->target) * LANES, bias);
+            sweep_row(&row, across->count, target->values + target_offset, bias);
         }
     }
 }
 
-static void sweep_tile(const Depthwise *layer, const Tile *source, const Tile *target, const float *filter,
+static void sweep_tile(const Depthwise *layer, Tile *source, Tile *target, const float *filter,
                        const float *bias) {
     const Box *from = &source->place.box, *to = &target->place.box;
     i64 phases[3];
@@ -151,12 +181,13 @@ typedef struct {
     const Call *call;
     float *filters;
     char *shares;
-    i64 share_bytes, source_at, target_at, steps_at, slack_bytes;
+    i64 share_bytes, source_at, target_at, steps_at, slack_vectors;
 } SweepJob;
 
 static void read_filters(const void *context, i64 first, i64 end, i64 share) {
     const SweepJob *job = context;
     Step *steps = (Step *)(job->shares + share * job->share_bytes + job->steps_at);
+    locate_taps(&job->tiling, steps);
     for (i64 index = first; index < end; index++) {
         float *filter = job->filters + index * filter_floats(&job->tiling);
         store(filter + job->tiling.taps * LANES, broadcast(0));
@@ -172,19 +203,28 @@ static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
     char *workspace = job->shares + share * job->share_bytes;
     Step *steps = (Step *)(workspace + job->steps_at);
     Tile source = {.values = (float *)(workspace + job->source_at)};
-    Tile target = {.values = (float *)(workspace + job->target_at)};
-    for (i64 task = first; task < end; task++) {
-        i64 block = task % tiling->channel_blocks, tile = task / tiling->channel_blocks;
-        target.place = (Place){tile / tiling->tiles, block, 0, target_box(tiling, tile % tiling->tiles)};
-        source.place = (Place){tile / tiling->tiles, block, 0, source_box(tiling, &target.place.box)};
+    Tile target = {0};
+    i64 block = first % tiling->channel_blocks, tile = first / tiling->channel_blocks;
+    for (i64 task = first; task < end; task++, block++) {
+        if (block == tiling->channel_blocks) block = 0, tile++;
+        if (block == 0 || task == first) {
+            target.place = (Place){.sample = tile / tiling->tiles, .box = target_box(tiling, tile % tiling->tiles)};
+            source.place = (Place){.sample = tile / tiling->tiles, .box = source_box(tiling, &target.place.box)};
+        }
+        source.place.channel_block = target.place.channel_block = block;
+        const bool in_place = aim_in_place(&target, &tiling->target, (float *)(workspace + job->target_at));
+        source.ahead = next_channels(&tiling->source, &source.place);
+        target.ahead = next_channels(&tiling->target, &target.place);
         /* Stale denormal numbers in the slack would be slow, though their sums are dropped. */
-        memset(source.values + volume(source.place.box.size) * LANES, 0, job->slack_bytes);
+        float *slack = source.values + volume(source.place.box.size) * LANES;
+        for (i64 i = 0; i < job->slack_vectors; i++) store(slack + i * LANES, broadcast(0));
         for (i64 copy = 0; copy < layer->multiplier; copy++) {
             const float *filter = job->filters + (block * layer->multiplier + copy) * filter_floats(tiling);
             (forward ? &target : &source)->place.copy = copy;
             if (!forward || copy == 0) read_tile(source.values, &tiling->source, &source.place, steps);
             sweep_tile(layer, &source, &target, filter, forward || copy == 0 ? filter + tiling->taps * LANES : NULL);
-            if (forward || copy == layer->multiplier - 1) write_tile(&tiling->target, &target.place, target.values, steps);
+            if (!in_place && (forward || copy == layer->multiplier - 1))
+                write_tile(&tiling->target, &target.place, target.values, steps);
         }
     }
 }
@@ -192,10 +232,10 @@ static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
 static i64 depthwise_sweep(const Depthwise *layer, const Call *call) {
     SweepJob job = {.tiling = plan_tiles(layer, call), .call = call};
     const Tiling *tiling = &job.tiling;
-    job.slack_bytes = SPAN * layer->stride[WIDTH] * VECTOR_BYTES;
+    job.slack_vectors = SPAN * layer->stride[WIDTH];
     job.steps_at = reserve(&job.share_bytes, greater(tiling->widest_row, tiling->taps) * sizeof(Step));
     job.target_at = reserve(&job.share_bytes, tiling->target_vectors * VECTOR_BYTES);
-    job.source_at = reserve(&job.share_bytes, tiling->source_vectors * VECTOR_BYTES + job.slack_bytes);
+    job.source_at = reserve(&job.share_bytes, (tiling->source_vectors + job.slack_vectors) * VECTOR_BYTES);
 
     i64 filters = tiling->channel_blocks * layer->multiplier, bytes = 0;
     i64 filters_at = reserve(&bytes, filters * filter_floats(tiling) * sizeof(float));

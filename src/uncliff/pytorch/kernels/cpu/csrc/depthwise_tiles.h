@@ -121,10 +121,21 @@ static void locate_first_row(Row *row, const Side *side, const Place *place, Ste
                          lesser(LANES, side->channels - channel)};
 }
 
-static Block row_at(const Row *first, const Side *side, i64 depth, i64 height) {
+INLINE Block row_at(const Row *first, const Side *side, i64 depth, i64 height) {
     Block block = first->block;
     block.base = element(block.base, side->dtype, depth * side->strides[2] + height * side->strides[3]);
     return block;
+}
+
+/* Whether each position of the row is one whole vector in memory, as with channels-last. */
+static bool holds_vectors(const Row *row) { return row->lanes[0].run == LANES && row->block.column_count == LANES; }
+
+INLINE void read_vectors(float *to, const char *from, i64 count, i64 stride, const i64 dtype) {
+    for (i64 i = 0; i < count; i++) store(to + i * LANES, load_as(element(from, dtype, i * stride), dtype));
+}
+
+INLINE void write_vectors(char *to, const float *from, i64 count, i64 stride, const i64 dtype) {
+    for (i64 i = 0; i < count; i++) store_as(element(to, dtype, i * stride), dtype, load(from + i * LANES));
 }
 
 static void read_tile(float *tile, const Side *side, const Place *place, Step *positions) {
@@ -135,7 +146,10 @@ static void read_tile(float *tile, const Side *side, const Place *place, Step *p
         for (i64 height = 0; height < size[HEIGHT]; height++, tile += size[WIDTH] * LANES) {
             Block block = row_at(&row, side, depth, height);
             for (i64 i = 0; i < row.skipped; i++) store(tile + i * LANES, broadcast(0));
-            gather(tile + row.skipped * LANES, LANES, &block);
+            float *to = tile + row.skipped * LANES;
+            if (!holds_vectors(&row)) gather(to, LANES, &block);
+            else if (side->dtype == FLOAT32) read_vectors(to, block.base, block.row_count, side->strides[4], FLOAT32);
+            else read_vectors(to, block.base, block.row_count, side->strides[4], side->dtype);
             for (i64 i = row.skipped + block.row_count; i < size[WIDTH]; i++) store(tile + i * LANES, broadcast(0));
         }
     }
@@ -148,20 +162,50 @@ static void write_tile(const Side *side, const Place *place, const float *tile, 
     for (i64 depth = 0; depth < size[DEPTH]; depth++) {
         for (i64 height = 0; height < size[HEIGHT]; height++, tile += size[WIDTH] * LANES) {
             Block block = row_at(&row, side, depth, height);
-            scatter(&block, tile, LANES);
+            if (!holds_vectors(&row)) scatter(&block, tile, LANES);
+            else write_vectors(block.base, tile, block.row_count, side->strides[4], side->dtype);
         }
     }
+}
+
+/* Channels-last tiles are a cache line here and there, which no hardware prefetcher follows. So the
+ * next block of channels is requested, a few lines at a time, while this one is being computed. */
+typedef struct {
+    const char *address;
+    i64 step_bytes, lines;
+} Lookahead;
+
+static Lookahead next_channels(const Side *side, const Place *place) {
+    const i64 *strides = side->strides, *first = place->box.first, *size = place->box.size;
+    const i64 channel = (place->channel_block + 1) * LANES * side->multiplier;
+    const i64 left = greater(first[WIDTH], 0), width = lesser(first[WIDTH] + size[WIDTH], side->size[WIDTH]) - left;
+    const bool whole_rows = width == side->size[WIDTH];
+    if (strides[1] != 1 || channel * item_bytes(side->dtype) % CACHE_LINE) return (Lookahead){0};
+    i64 offset = place->sample * strides[0] + channel + first[DEPTH] * strides[2] + first[HEIGHT] * strides[3] + left * strides[4];
+    return (Lookahead){element(side->base, side->dtype, offset), strides[4] * item_bytes(side->dtype),
+                       whole_rows ? width * size[HEIGHT] : width};
+}
+
+INLINE void look_ahead(Lookahead *ahead, const int lines) {
+    if (ahead->lines <= 0) return;
+    UNROLL for (int i = 0; i < lines; i++) PREFETCH_FAR(ahead->address + i * ahead->step_bytes);
+    ahead->address += lines * ahead->step_bytes;
+    ahead->lines -= lines;
 }
 
 /* A filter is the weights of one block of channels: a vector for each tap, then one for the bias. */
 static i64 filter_floats(const Tiling *tiling) { return (tiling->taps + 1) * LANES; }
 
-static void move_filter(const Tiling *tiling, const Call *call, i64 index, float *filter, Step *taps) {
+static void locate_taps(const Tiling *tiling, Step *taps) {
+    nested_steps(taps, 0, tiling->taps, 3, tiling->layer->kernel, tiling->layer->weight_strides + 2);
+}
+
+/* Writes the filter out if it is a gradient, and otherwise reads it in. */
+static void move_filter(const Tiling *tiling, const Call *call, i64 index, float *filter, const Step *taps) {
     const Depthwise *layer = tiling->layer;
     i64 channel = index / layer->multiplier * LANES, count = lesser(LANES, layer->channels - channel);
     i64 first = channel * layer->multiplier + index % layer->multiplier;
     Step lanes[LANES];
-    nested_steps(taps, 0, tiling->taps, 3, layer->kernel, layer->weight_strides + 2);
     for (int part = 0; part < 2; part++) {
         void *base = call->tensors[part ? BIAS : WEIGHT];
         i64 stride = part ? layer->bias_stride : layer->weight_strides[0];

@@ -53,7 +53,7 @@ OUTLINE void correlate_band(const Band *band, i64 taps, float *filter) {
 /* A band of about this many positions stays in the first-level cache for all of its taps. */
 #define BAND_POSITIONS 112
 
-static void correlate_tile(const Depthwise *layer, const Tile *input, const Tile *gradient, float *filter) {
+static void correlate_tile(const Depthwise *layer, Tile *input, Tile *gradient, float *filter) {
     const Box *from = &input->place.box, *to = &gradient->place.box;
     const Sweep deep = plan_sweep(layer, DEPTH, to, from, 0), down = plan_sweep(layer, HEIGHT, to, from, 0);
     const i64 input_row = from->size[WIDTH] * LANES, band_rows = ceil_divide(BAND_POSITIONS, to->size[WIDTH]);
@@ -74,6 +74,8 @@ static void correlate_tile(const Depthwise *layer, const Tile *input, const Tile
                     if (band.rows <= 0) continue;
                     band.gradient = gradient->values + (depth * down.count + top + rows.first) * band.width * LANES;
                     band.input = input_plane + start * input_row + rows.first * band.input_row_step;
+                    look_ahead(&input->ahead, 16);
+                    look_ahead(&gradient->ahead, 16);
                     correlate_band(&band, layer->kernel[WIDTH], filter + (plane * down.taps + tap) * layer->kernel[WIDTH] * LANES);
                 }
             }
@@ -114,13 +116,16 @@ static void correlate_tiles(const void *context, i64 first, i64 end, i64 share) 
         i64 base = part * job->filters;
         /* Filters are the inner loop, since neighbouring channels may share cache lines. */
         for (i64 tile = tiles * part / job->parts; tile < tiles * (part + 1) / job->parts; tile++) {
+            const i64 sample = tile / tiling->tiles;
             Box box = target_box(tiling, tile % tiling->tiles), input_box = source_box(tiling, &box);
             for (i64 index = greater(first - base, 0); index < lesser(end - base, job->filters); index++) {
-                i64 block = index / layer->multiplier;
-                gradient.place = (Place){tile / tiling->tiles, block, index % layer->multiplier, box};
-                input.place = (Place){tile / tiling->tiles, block, 0, input_box};
+                i64 block = floor_divide(index, layer->multiplier);
+                gradient.place = (Place){sample, block, index - block * layer->multiplier, box};
+                input.place = (Place){sample, block, 0, input_box};
                 read_tile(input.values, &tiling->source, &input.place, steps);
                 read_tile(gradient.values, &tiling->target, &gradient.place, steps);
+                input.ahead = next_channels(&tiling->source, &input.place);
+                gradient.ahead = next_channels(&tiling->target, &gradient.place);
                 /* Summing each tile apart keeps the rounding error of long sums small. */
                 memset(of_tile, 0, floats * sizeof(float));
                 correlate_tile(layer, &input, &gradient, of_tile);
@@ -135,6 +140,7 @@ static void write_filters(const void *context, i64 first, i64 end, i64 share) {
     const WeightGradientJob *job = context;
     const i64 floats = filter_floats(&job->tiling);
     Step *steps = (Step *)(job->shares + share * job->share_bytes + job->steps_at);
+    locate_taps(&job->tiling, steps);
     for (i64 index = first; index < end; index++) {
         float *filter = job->sums + index * floats;
         for (i64 part = 1; part < job->parts; part++) add_vectors(filter, filter + part * job->filters * floats, floats);

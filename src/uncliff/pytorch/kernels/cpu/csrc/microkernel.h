@@ -36,10 +36,7 @@ INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, co
         do {
             const i64 offset = step->offset;
             Vector right[PANEL_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                right[v] = load(panel + v * LANES);
-                if (v * LANES % LINE_FLOATS == 0) PREFETCH_NEAR(panel + (8 * vectors + v) * LANES);
-            }
+            UNROLL for (int v = 0; v < vectors; v++) right[v] = load(panel + v * LANES);
             UNROLL for (int r = 0; r < rows; r++) {
                 Vector value = broadcast(left[r][offset]);
                 UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(value, right[v], sums[r][v]);

@@ -51,7 +51,10 @@
 
 static inline i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 greater(i64 a, i64 b) { return a > b ? a : b; }
-static inline i64 floor_divide(i64 a, i64 b) { return b == 1 ? a : a / b - (a % b < 0); }
+/* Division is slow, and most strides and dilations are 1. */
+static inline i64 floor_divide(i64 a, i64 b) { return b <= 1 ? a : a / b - (a % b < 0); }
+/* Of numbers that are not negative. Many processors divide 32 bits three times as fast as 64. */
+static inline i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b; }
 static inline i64 ceil_divide(i64 a, i64 b) { return floor_divide(a + b - 1, b); }
 static inline i64 round_up(i64 a, i64 multiple) { return ceil_divide(a, multiple) * multiple; }
 static inline i64 common_divisor(i64 a, i64 b) { return b ? common_divisor(b, a % b) : a; }

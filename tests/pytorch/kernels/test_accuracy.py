@@ -1,0 +1,101 @@
+"""Every kernel against float64."""
+
+from __future__ import annotations
+
+import random
+
+import pytest
+import torch
+
+from tests.pytorch.kernels import problems
+from tests.pytorch.kernels.problems import Case, any_native_kernel, check
+from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT
+from uncliff.pytorch.kernels import cpu
+from uncliff.pytorch.kernels.cpu import contraction, convolution, library
+
+NON_FINITE = (float("nan"), float("inf"), -float("inf"))
+
+
+def test_random_problems(instruction_set: str) -> None:
+    for case in problems.mixed_cases(library.INSTRUCTION_SETS.index(instruction_set), layers=40):
+        check(any_native_kernel, case)
+
+
+def test_large_problems(instruction_set: str) -> None:
+    for case in problems.large_cases(0):
+        check(any_native_kernel, case)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_other_thread_counts(threads: int) -> None:
+    for case in problems.large_cases(threads):
+        default = torch.get_num_threads()
+
+        def build(problem, default=default):
+            kernel = any_native_kernel(problem)
+
+            def on_threads(*tensors):
+                torch.set_num_threads(threads)
+                result = kernel(*tensors)
+                torch.set_num_threads(default)
+                return result
+
+            return on_threads
+
+        check(build, case)
+
+
+def test_schedules_that_the_estimate_would_not_pick(monkeypatch: pytest.MonkeyPatch) -> None:
+    rng, schedules = random.Random(0), contraction._schedules
+    monkeypatch.setattr(contraction, "_schedules", lambda each: [rng.choice(list(schedules(each)))])
+    for case in (*problems.random_convolutions(5, 40, depthwise=False), *problems.random_products(5, 200)):
+        check(any_native_kernel, case)
+
+
+def test_a_source_staged_in_pieces(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(convolution, "MAX_STAGED_BYTES", 20_000)
+    for case in problems.random_convolutions(6, 30, depthwise=False):
+        check(cpu.dense_convolution_kernel, case)
+
+
+def test_nan_and_infinity_reach_exactly_the_results_that_depend_on_them(instruction_set: str) -> None:
+    rng = random.Random(7)
+    for case in problems.mixed_cases(7, layers=12):
+        # The other factor of a convolution meets the padding, where 0 x infinity has no one answer.
+        spoiled = {CONVOLUTION: 0, INPUT_GRADIENT: 0}.get(case.operator, -1)
+        if "transposed" in case.options and spoiled:
+            spoiled = 0 if case.options["transposed"] else 1
+        tensors = list(case.tensors)
+        values = tensors[spoiled] = tensors[spoiled].clone()
+        if values.numel():
+            values[tuple(map(rng.randrange, values.shape))] = rng.choice(NON_FINITE)
+        check(any_native_kernel, Case(case.operator, tuple(tensors), case.options))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_precision_value_is_read_and_rounded_as_pytorch_does(
+    instruction_set: str, dtype: torch.dtype
+) -> None:
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[None]
+    scales = torch.tensor([[1.0], [1.5], [0.3]], dtype=dtype)
+    case = Case("mm", (scales, values), {})
+    result = cpu.matmul_kernel(case.problem)(*case.tensors)
+    torch.testing.assert_close(
+        result, (scales.float() * values.float()).to(dtype), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def test_offsets_past_two_to_the_31() -> None:
+    """Only the rows that are written take up memory."""
+    stride = 2**30 + 64
+    try:
+        memory = torch.empty(2 * stride + 4096, dtype=torch.float16)
+    except RuntimeError:
+        pytest.skip("cannot reserve 4 GB of address space")
+    input = memory.as_strided((3, 16, 20), (stride, 20, 1)).normal_()
+    options = {"stride": (1,), "padding": (0,), "dilation": (1,), "output_padding": (0,), "transposed": False}
+    for groups, taps in ((16, 3), (1, 3), (1, 1)):
+        weight = torch.randn(16, 16 // groups, taps).half()
+        check(any_native_kernel, Case(CONVOLUTION, (input, weight, None), {**options, "groups": groups}))
+    check(any_native_kernel, Case("mm", (torch.randn(40, 3).half(), input[:, 0]), {}))
+    check(any_native_kernel, Case("mm", (torch.randn(2, 20).half(), input[:, 0].T), {}))

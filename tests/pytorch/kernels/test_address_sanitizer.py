@@ -1,0 +1,57 @@
+"""Builds the library under AddressSanitizer, and runs this file as a script on that build."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.pytorch.kernels import problems
+from uncliff.pytorch.kernels.cpu import launch, library
+
+SOURCES = Path(library.__file__).with_name("csrc")
+FLAGS = ("-std=c11", "-Og", "-fPIC", "-fno-strict-aliasing", "-fsanitize=address")
+
+
+def test_no_kernel_leaves_its_tensors_or_workspace(tmp_path: Path) -> None:
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        pytest.skip("preloading AddressSanitizer into Python is set up for gcc on Linux only")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not Path(runtime).is_absolute():
+        pytest.skip("gcc's AddressSanitizer runtime is not installed")
+
+    with ThreadPoolExecutor() as pool:
+        commands = (["gcc", *FLAGS, "-c", source] for source in SOURCES.glob("*.c"))
+        list(pool.map(lambda command: subprocess.run(command, cwd=tmp_path, check=True), commands))
+    built = tmp_path / "sanitized.so"
+    subprocess.run(["gcc", *FLAGS, "-shared", *tmp_path.glob("*.o"), "-o", built], check=True)
+
+    environment = {**os.environ, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", "tests.pytorch.kernels.test_address_sanitizer", built]
+    root = Path(__file__).parents[3]
+    finished = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-4000:]
+
+
+def exercise(path: Path) -> None:
+    launch._KEPT_BYTES_PER_THREAD = 0  # Every call then gets a workspace of exactly the size it asked for.
+    for seed, name in enumerate(library.INSTRUCTION_SETS):
+        try:
+            forced = library.load(path, name)
+        except library.UnavailableError:
+            assert name != "portable"
+            continue
+        library.current = lambda forced=forced: forced
+        large = problems.large_cases(seed) if name != "portable" else ()
+        for case in itertools.chain(problems.mixed_cases(seed, layers=12), large):
+            problems.any_native_kernel(case.problem)(*case.tensors)
+
+
+if __name__ == "__main__":
+    exercise(Path(sys.argv[1]))
