@@ -11,7 +11,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Applied", "UncliffError", "UncliffWarning", "apply", "load_plan", "load_report"]
 
-_HOMES = {"Applied": "api", "apply": "api", "load_plan": "model.storage", "load_report": "model.storage"}
+_HOMES = {
+    "Applied": "api",
+    "apply": "api",
+    "load_plan": "model.storage",
+    "load_report": "model.storage",
+    "load_ipython_extension": "pytorch.cell_magic",
+}
 
 
 def __getattr__(name: str) -> object:

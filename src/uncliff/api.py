@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from uncliff.errors import UncliffError, UncliffWarning
 from uncliff.launch import startup
 from uncliff.model.plan import Plan, StartupSettings
 from uncliff.model.storage import load_plan
+
+DEFAULT_RACE_SHARE = 0.1
 
 
 class Applied:
@@ -35,24 +38,41 @@ class Applied:
         self.undo()
 
 
-def apply(plan: str | os.PathLike[str]) -> Applied:
-    """Switches on a plan that `uncliff run` wrote, until `undo()` or the end of the `with` block.
+def apply(plan: str | os.PathLike[str] | None = None, *, race_share: float = DEFAULT_RACE_SHARE) -> Applied:
+    """Switches faster kernels on, until `undo()` or the end of the `with` block.
 
-    Raises UncliffError if the file is missing or damaged. A plan from another device or PyTorch
-    build gives an UncliffWarning, and stock kernels.
+    With a plan that `uncliff run` wrote, follows it. Raises UncliffError if the file is missing or
+    damaged. A plan from another device or PyTorch build gives an UncliffWarning, and stock kernels.
+
+    With none, races each problem once it has cost enough, for at most `race_share` of the time
+    that passes, and keeps the results for later runs on this machine.
     """
-    loaded = load_plan(plan)
+    if not 0 <= race_share < 1:
+        raise UncliffError(f"race_share must be at least 0 and less than 1, not {race_share}.")
+    loaded = None if plan is None else load_plan(plan)
     if startup.is_measuring():
-        _warn(f"{plan} is ignored under `uncliff run`, which compares stock with its own plan.")
+        _warn("apply() is ignored under `uncliff run`, which compares stock with its own plan.")
         return Applied(ExitStack(), active=False, unapplied=[])
-    return switch_on(loaded, str(plan), _warn, at_startup="torch" not in sys.modules)
+    at_startup = "torch" not in sys.modules
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise UncliffError(f"uncliff.apply needs PyTorch, and it cannot be imported: {error}.") from None
+    if loaded is None:
+        return switch_on_auto(_warn, race_share)
+    return switch_on(loaded, str(plan), _warn, at_startup=at_startup)
+
+
+def switch_on_auto(warn: Callable[[str], None], race_share: float = DEFAULT_RACE_SHARE) -> Applied:
+    from uncliff.pytorch.auto import activate_auto
+
+    undo = ExitStack()
+    activate_auto(race_share, undo, warn)
+    return Applied(undo, active=True, unapplied=[])
 
 
 def switch_on(plan: Plan, name: str, warn: Callable[[str], None], *, at_startup: bool) -> Applied:
-    try:
-        from uncliff.pytorch.activation import activate_plan, why_foreign
-    except ModuleNotFoundError as error:
-        raise UncliffError(f"{name} needs PyTorch, and it cannot be imported: {error}.") from None
+    from uncliff.pytorch.activation import activate_plan, why_foreign
 
     undo = ExitStack()
     if reason := why_foreign(plan):

@@ -12,7 +12,7 @@ import click
 
 from uncliff.cli.run import DEFAULT_PLAN
 from uncliff.cli.script_arguments import ScriptCommand, checked_script
-from uncliff.launch.startup import PLAN_VARIABLE
+from uncliff.launch.startup import AUTO, PLAN_VARIABLE
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script with a plan.")
@@ -23,20 +23,30 @@ from uncliff.launch.startup import PLAN_VARIABLE
     metavar="FILE",
     help=f"The plan that `uncliff run` wrote.  [default: ${PLAN_VARIABLE}, or {DEFAULT_PLAN}]",
 )
-def apply(program: list[str], plan_file: Path | None) -> int:
+@click.option(
+    "--auto", is_flag=True, help="Use no plan: race costly layers as they come, and cache the results."
+)
+def apply(program: list[str], plan_file: Path | None, auto: bool) -> int:
     """Run an unedited script with the faster kernels that `uncliff run` found. The exit status is the script's.
 
     \b
     Example:
       uncliff apply train.py --batch 64
+      uncliff apply --auto train.py
     """
     from uncliff.launch.script import hooked_environment
     from uncliff.model.storage import load_plan
 
     script = checked_script(program)
-    plan_file = plan_file or Path(os.environ.get(PLAN_VARIABLE) or DEFAULT_PLAN)
-    load_plan(plan_file)  # A damaged plan is refused before the script starts.
-    return _become(script.command(), hooked_environment(**{PLAN_VARIABLE: str(plan_file)}))
+    if auto and plan_file:
+        raise click.UsageError("Give --plan or --auto, not both.")
+    if auto or (plan_file is None and os.environ.get(PLAN_VARIABLE) == AUTO):
+        choice = AUTO
+    else:
+        plan_file = plan_file or Path(os.environ.get(PLAN_VARIABLE) or DEFAULT_PLAN)
+        load_plan(plan_file)  # A damaged plan is refused before the script starts.
+        choice = str(plan_file.absolute())
+    return _become(script.command(), hooked_environment(**{PLAN_VARIABLE: choice}))
 
 
 def _become(command: list[str], environment: dict[str, str]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from uncliff.cli.output import Output, output_options
-from uncliff.cli.run import diagnose
+from uncliff.cli.run import run_and_report
 from uncliff.cli.script_arguments import checked_script
 
 
@@ -21,9 +21,11 @@ def demo(files: tuple[Path, ...], stdout_format: str, force: bool) -> int:
     Example:
       uncliff demo -o report.md
     """
-    from uncliff.launch.diagnosis import Options
+    from uncliff.launch.planning import Options
 
     script = checked_script([str(Path(__file__).parents[1] / "pytorch" / "demo" / "convmixer_train.py")])
     with tempfile.TemporaryDirectory(prefix="uncliff-") as folder:
         output = Output(files, stdout_format, force)
-        return diagnose(script, Options(), Path(folder, "plan.json"), output, "uncliff run YOUR_SCRIPT.py")
+        return run_and_report(
+            script, Options(), Path(folder, "plan.json"), output, "uncliff run YOUR_SCRIPT.py"
+        )

@@ -10,6 +10,7 @@ import click
 
 from uncliff import __version__
 from uncliff.cli.apply import apply
+from uncliff.cli.cache import cache
 from uncliff.cli.demo import demo
 from uncliff.cli.run import run
 from uncliff.cli.show import show
@@ -17,7 +18,9 @@ from uncliff.errors import UncliffError
 from uncliff.launch.startup import say
 
 
-@click.group(commands=[run, apply, show, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, apply, show, cache, demo], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="uncliff")
 def uncliff() -> None:
     """Find the slow layer in an unedited PyTorch script, fix it, and prove the gain.

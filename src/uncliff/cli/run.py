@@ -15,7 +15,7 @@ from uncliff.errors import UncliffError
 from uncliff.launch.startup import say
 
 if TYPE_CHECKING:
-    from uncliff.launch.diagnosis import Options
+    from uncliff.launch.planning import Options
     from uncliff.launch.script import Script
 
 DEFAULT_PLAN = Path("uncliff.plan.json")
@@ -60,19 +60,19 @@ def run(
     Example:
       uncliff run -o report.md train.py --batch 64
     """
-    from uncliff.launch.diagnosis import Options
+    from uncliff.launch.planning import Options
 
     if budget is not None and not math.isfinite(budget):
         raise click.BadParameter("it must be a finite number.", param_hint="'--budget'")
     options = Options(steps, budget, confirm=not no_confirm, unsafe=unsafe_fixes)
-    return diagnose(checked_script(program), options, plan_file, Output(files, stdout_format, force))
+    return run_and_report(checked_script(program), options, plan_file, Output(files, stdout_format, force))
 
 
-def diagnose(
+def run_and_report(
     script: Script, options: Options, plan_file: Path, output: Output, next_command: str | None = None
 ) -> int:
     """Gives the exit status. `next_command` replaces the usual advice to apply the plan."""
-    from uncliff.launch.diagnosis import Diagnosis, ScriptFailed
+    from uncliff.launch.diagnosis import ScriptFailed, diagnose
     from uncliff.launch.processes import shell_status
     from uncliff.launch.runner import Runner
     from uncliff.launch.script import shell_line
@@ -93,22 +93,21 @@ def diagnose(
     runner = Runner(script, output_to_stderr=output.stdout_format != "terminal")
     with contextlib.closing(ProgressDisplay()) as progress:
         try:
-            diagnosis = Diagnosis(runner, options, progress)
+            evidence, status = diagnose(runner, options, progress)
         except ScriptFailed as failure:
             say(str(failure))
             return shell_status(failure.status)
-        diagnosis.investigate()
 
-    plan = diagnosis.evidence.plan
-    if next_command is None and not plan.empty and not diagnosis.status:
+    plan = evidence.plan
+    if next_command is None and not plan.empty and not status:
         plan_option = [] if plan_file == DEFAULT_PLAN else ["--plan", str(plan_file)]
         next_command = shell_line(["uncliff", "apply", *plan_option, *script.words])
     try:
         # A failed run says nothing against the plan of an earlier one.
-        if not diagnosis.status and not (plan.empty and diagnosis.evidence.unproven and plan_file.exists()):
+        if not status and not (plan.empty and evidence.unproven and plan_file.exists()):
             check_writable(plan_file, "plan", force=output.force)
             write_atomically(plan_file, to_json(plan))
     finally:
         click.echo(err=True)
-        output.deliver(report_of(diagnosis.evidence, script.title, next_command))
-    return shell_status(diagnosis.status)
+        output.deliver(report_of(evidence, script.title, next_command))
+    return shell_status(status)

@@ -38,7 +38,7 @@ class ScriptCommand(click.Command):
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "(SCRIPT | -m MODULE)", "[ARGS]..."]
+        return ["[OPTIONS]", "(SCRIPT | NOTEBOOK | -m MODULE)", "[ARGS]..."]
 
 
 def checked_script(program: list[str]) -> Script:

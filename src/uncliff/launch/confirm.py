@@ -26,6 +26,7 @@ _CLEAR_GAIN = 1.5
 # Past this, the captured run stands in for stock: its timers cost next to nothing of such steps.
 _SLOW_STEP_SECONDS = 10.0
 _QUICK_ROUND_SECONDS = 25.0
+_UNSEEDED = "The script is unseeded, so uncliff gave every run the same random seed."
 
 
 class Unconfirmed(Exception):
@@ -45,8 +46,15 @@ class Confirmation:
     notes: list[str]
 
     @property
-    def fits_memory(self) -> bool:
-        return self.proof.plan_peak_bytes <= MOST_MEMORY_GROWTH * self.proof.stock_peak_bytes
+    def objection(self) -> str | None:
+        """Why the plan must not be kept."""
+        proof = self.proof
+        if proof.agreement.status == "differ":
+            return f"the {proof.agreement.of} changed by more than rounding explains"
+        growth = (proof.plan_peak_bytes - proof.packed_weight_bytes) / proof.stock_peak_bytes
+        if growth > MOST_MEMORY_GROWTH:
+            return f"peak memory grew by {growth - 1:.0%}"
+        return "its gain could not be told from noise" if self.speedup.low <= 1 else None
 
 
 class Confirmer:
@@ -78,13 +86,13 @@ class Confirmer:
 
     def confirm(self, plan: Plan) -> Confirmation:
         first = self._first
+        self._notes = [] if first.state.seeded else [_UNSEEDED]
         planned = self._with_plan(plan)
         first_is_stock = median(first.step_seconds) > max(
             _SLOW_STEP_SECONDS, 3 * median(planned.step_seconds)
         )
         stock = first if first_is_stock else self._stock()
-        while planned.peak_memory_bytes > MOST_MEMORY_GROWTH * stock.peak_memory_bytes:
-            excess = planned.peak_memory_bytes - stock.peak_memory_bytes
+        while (excess := _excess_bytes(stock, planned)) > (MOST_MEMORY_GROWTH - 1) * stock.peak_memory_bytes:
             if (leaner := self._leaner(plan, excess, excess / stock.peak_memory_bytes)) is None:
                 break
             plan, planned = leaner, self._with_plan(leaner)
@@ -163,6 +171,11 @@ class Confirmer:
         return affordable and speedup.low <= 1 < speedup.median / 1.03
 
 
+def _excess_bytes(stock: Recording, planned: Recording) -> int:
+    """Packed weights have a cap of their own."""
+    return planned.peak_memory_bytes - planned.packed_weight_bytes - stock.peak_memory_bytes
+
+
 def _digests(run: Recording) -> Steps:
     return [step.digests for step in run.steps]
 
@@ -182,6 +195,7 @@ def _proof(pairs: list[tuple[Recording, Recording]], agreement: Agreement) -> Pr
         stock_peak_bytes=int(median(stock.peak_memory_bytes for stock, _ in pairs)),
         plan_peak_bytes=int(median(planned.peak_memory_bytes for _, planned in pairs)),
         agreement=agreement,
+        packed_weight_bytes=pairs[0][1].packed_weight_bytes,
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 from msgspec import Struct, field
@@ -59,6 +59,7 @@ class Totals(Struct):
     compiled_graphs: int = 0
     peak_memory_bytes: int = 0
     packed_weight_bytes: int = 0
+    host_syncs: dict[str, int] = field(default_factory=dict)
 
 
 class State(Struct, tag=True, omit_defaults=True):
@@ -120,6 +121,10 @@ class Stopped(Struct, tag=True):
 Event = State | Called | Returned | Sampled | Trialled | Mark | Stopped
 
 
+class EventLog(Protocol):
+    def write(self, event: Event) -> None: ...
+
+
 class EventWriter:
     def __init__(self, path: str) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0))
@@ -130,9 +135,13 @@ class EventWriter:
 
 
 def read_events(path: Path) -> list[Event]:
+    return decode_events(path.read_bytes().splitlines())
+
+
+def decode_events(lines: list[bytes]) -> list[Event]:
     decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
     events = []
-    for line in path.read_bytes().splitlines():
+    for line in lines:
         with contextlib.suppress(msgspec.DecodeError):  # A kill can cut the last line short.
             events.append(decoder.decode(line))
     return events

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import msgspec
 
@@ -22,6 +22,19 @@ _TICK_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
 SAVE_GRACE_SECONDS = 60.0
 _SAVING_FUNCTIONS = {"save", "_save", "save_file", "save_pretrained", "save_checkpoint", "savez", "dump"}
+
+
+class Stopper(Protocol):
+    """What ends a recording."""
+
+    save_progress: Callable[[], tuple[int, float] | None]
+
+    @property
+    def overdue(self) -> bool: ...
+
+    def work_began(self) -> None: ...
+
+    def stop(self, *, enough_steps: bool = False) -> None: ...
 
 
 class Watchdog:
@@ -88,8 +101,8 @@ def start_measuring(job_file: str) -> None:
 
     def record() -> None:
         if os.getpid() == measured_process:
-            from uncliff.pytorch.capture.session import start_recording
+            from uncliff.pytorch.capture.session import record_process
 
-            start_recording(job, log, watchdog)
+            record_process(job, log, watchdog)
 
     on_import("torch", record)

@@ -38,6 +38,7 @@ def profile_of(recording: Recording) -> Profile:
         threads=recording.state.threads,
         loader_workers=recording.state.loader_workers,
         first_non_finite_step=next(broken, None),
+        host_syncs=_host_syncs(steps),
         recompiles=_recompiles(recording),
     )
 
@@ -112,6 +113,12 @@ def _step_time(steps: list[Step], heavy_seconds: float) -> StepTime:
         system_seconds=(after.system_seconds - before.system_seconds) / len(steps),
         page_faults=(after.page_faults - before.page_faults) / len(steps),
     )
+
+
+def _host_syncs(steps: list[Step]) -> dict[str, float]:
+    after = steps[-1].after.host_syncs if steps[-1].marks else {}
+    during = Counter(after) - Counter(steps[0].before.host_syncs)
+    return {line: count / len(steps) for line, count in during.items()}
 
 
 def _recompiles(recording: Recording) -> list[int]:

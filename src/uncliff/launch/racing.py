@@ -20,13 +20,16 @@ from uncliff.race.grouping import Group, group_operators
 _ROUTING_SECONDS = 15e-6  # What sending a call to a candidate costs.
 _NEGLIGIBLE_SHARE = 0.001  # Of the step as it will be.
 _SHORTEST_HANG_SECONDS = 4.0
-_GRACE_SECONDS = 3.0
 _QUICK_STOCK_SECONDS = 0.1
 _LAST_BATCH_SHRINK = 16
 
 
 class Racer:
-    def __init__(self, worker: Worker, seconds: float, *, threads: int, unsafe: bool) -> None:
+    def __init__(
+        self, worker: Worker, seconds: float, *, threads: int, unsafe: bool, grace_seconds: float = 3.0
+    ) -> None:
+        """A race that began in time may run `grace_seconds` over."""
+        self._grace_seconds = grace_seconds
         self._worker = worker
         self._deadline = time.monotonic() + seconds
         self._threads = threads
@@ -124,13 +127,13 @@ class Racer:
                         (*skip, *(each.candidate for each in lost)),
                     ),
                     call_seconds=max(_SHORTEST_HANG_SECONDS, 5 * operator.call_seconds),
-                    total_seconds=self.seconds_left + _GRACE_SECONDS,
+                    total_seconds=self.seconds_left + self._grace_seconds,
                 )
                 race = answer.race
                 if race is None:
                     lost.append(Entrant(STOCK, "failed", detail=answer.failure or ""))
             except WorkerLost as loss:
-                if self.seconds_left <= -_GRACE_SECONDS:
+                if self.seconds_left <= -self._grace_seconds:
                     break  # The budget ran out, which is no candidate's fault.
                 lost.append(Entrant(loss.culprit, loss.outcome, detail=loss.detail))
                 if loss.outcome != "out of memory":  # A new worker costs seconds each time.

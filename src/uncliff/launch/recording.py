@@ -61,6 +61,10 @@ class Recording:
         marks = self.steps[-1].marks if self.steps else self.marks
         return marks[-1].totals.peak_memory_bytes if marks else 0
 
+    @property
+    def packed_weight_bytes(self) -> int:
+        return max((mark.totals.packed_weight_bytes for mark in self.marks), default=0)
+
     def marks_of_steps(self) -> tuple[StepKind, int]:
         """How many marks make up its whole steps."""
         assert self.kind is not None

@@ -15,6 +15,9 @@ from pathlib import Path
 
 from uncliff.errors import UncliffError
 from uncliff.launch.startup import JOB_VARIABLE, PLAN_VARIABLE
+from uncliff.readers.notebook import read_cells
+
+_RUN_NOTEBOOK = "__import__('uncliff.launch.notebook').launch.notebook.main()"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,19 @@ class Script:
     def title(self) -> str:
         return self.name if self.is_module else Path(self.name).name
 
+    @property
+    def _is_notebook(self) -> bool:
+        return not self.is_module and self.name.lower().endswith(".ipynb")
+
     def command(self) -> list[str]:
-        return [sys.executable, *self.words]
+        return [sys.executable, *(["-c", _RUN_NOTEBOOK] if self._is_notebook else []), *self.words]
 
     def check(self) -> None:
         """Raises UncliffError for what would stop the script before its first line."""
         if self.is_module:
             _check_module(self.name)
+        elif self._is_notebook:
+            read_cells(Path(self.name))
         else:
             _check_file(Path(self.name))
         if importlib.util.find_spec("torch") is None:

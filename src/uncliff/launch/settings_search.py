@@ -39,13 +39,14 @@ def propose_settings(profile: Profile, worker: Worker, *, unsafe: bool) -> Propo
     return Proposal(settings, startup, ProcessTrials(usable_cpus(), threads, denormals))
 
 
-def faults_are_costly(profile: Profile, step_seconds: float, *, expected: bool) -> bool:
+def faults_are_costly(profile: Profile, step_seconds: float) -> bool:
     """`step_seconds` is what the step will take once its kernels are fixed."""
     step = profile.step
     costly = (
         step.page_faults > _LEAST_PAGE_FAULTS and step.system_seconds > _LEAST_SYSTEM_SHARE * step_seconds
     )
-    return (costly or expected) and can_keep_freed_memory()
+    # After a large gain it is the candidates' workspaces that fault, which the profile cannot show.
+    return (costly or step_seconds < step.seconds / 2) and can_keep_freed_memory()
 
 
 def _try_threads(profile: Profile, worker: Worker) -> ThreadTrial | None:

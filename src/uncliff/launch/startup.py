@@ -10,6 +10,7 @@ from uncliff.errors import UncliffError
 from uncliff.launch.import_hooks import on_import
 
 PLAN_VARIABLE = "UNCLIFF_PLAN"
+AUTO = "auto"  # As the value of UNCLIFF_PLAN.
 JOB_VARIABLE = "UNCLIFF_JOB"
 
 _begun = False
@@ -28,6 +29,8 @@ def begin() -> None:
 
         _measuring = True
         start_measuring(job_file)
+    elif os.environ.get(PLAN_VARIABLE) == AUTO:
+        on_import("torch", _apply_auto)
     elif plan_file := os.environ.get(PLAN_VARIABLE):
         # The script may change folder before it imports torch or spawns a worker.
         os.environ[PLAN_VARIABLE] = os.path.abspath(plan_file)  # noqa: PTH100 - pathlib is slow to import
@@ -41,6 +44,12 @@ def is_measuring() -> bool:
 
 def say(message: str) -> None:
     print(f"uncliff: {message}", file=sys.stderr, flush=True)
+
+
+def _apply_auto() -> None:
+    from uncliff.api import switch_on_auto
+
+    switch_on_auto(say)
 
 
 def _apply_on_import(plan_file: str) -> None:

@@ -8,11 +8,12 @@ import subprocess
 import sys
 import threading
 import time
-from typing import IO
+from typing import IO, TypeAlias
 
 import msgspec
 import psutil
 
+from uncliff.launch.forked import ForkedWorker
 from uncliff.launch.processes import child_process, describe_status
 from uncliff.launch.script import plain_environment
 from uncliff.launch.worker_protocol import STOCK, Answer, Ready, Reply, Request, Running
@@ -24,6 +25,8 @@ _PROGRAM = (
 )
 _START_SECONDS = 120.0
 _POLL_SECONDS = 0.05
+
+WorkerProcess: TypeAlias = "subprocess.Popen[bytes] | ForkedWorker"
 
 
 class WorkerLost(Exception):
@@ -37,17 +40,20 @@ class WorkerLost(Exception):
 class Worker:
     """Starts when first asked, and again after each loss."""
 
-    def __init__(self, memory_limit_bytes: int | None = None) -> None:
+    def __init__(self, memory_limit_bytes: int | None = None, forked: ForkedWorker | None = None) -> None:
+        self._forked = forked
         self._memory_limit_bytes = memory_limit_bytes
         self._resources = contextlib.ExitStack()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: WorkerProcess | None = None
         self._replies: queue.Queue[Reply | None] = queue.Queue()
         self._idle_bytes = 0
         self.missing_kernels: str | None = None
 
     def close(self) -> None:
+        if self._forked:
+            self._forked.close()
         self._resources.close()
-        self._process = None
+        self._process = self._forked = None
 
     def ask(self, request: Request, *, call_seconds: float, total_seconds: float) -> Answer:
         """Raises WorkerLost if it dies, outgrows its memory, or one implementation takes too long."""
@@ -67,12 +73,20 @@ class Worker:
             raise
         return reply
 
-    def start(self) -> subprocess.Popen[bytes]:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        command = [sys.executable, "-c", _PROGRAM]
-        self._process = process = self._resources.enter_context(
-            child_process(command, env=plain_environment(), **pipes)
-        )
+    @property
+    def starts_at_once(self) -> bool:
+        return self._process is not None or self._forked is not None
+
+    def start(self) -> WorkerProcess:
+        process: WorkerProcess
+        if self._forked:
+            process, self._forked = self._forked, None
+            self._resources.callback(process.close)
+        else:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            command = [sys.executable, "-c", _PROGRAM]
+            process = self._resources.enter_context(child_process(command, env=plain_environment(), **pipes))
+        self._process = process
         self._replies, self._idle_bytes = queue.Queue(), 0
         threading.Thread(target=_read_replies, args=(process.stdout, self._replies), daemon=True).start()
         ready = self._next(STOCK, _START_SECONDS)

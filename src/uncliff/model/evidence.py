@@ -18,12 +18,16 @@ class Evidence:
     plan: Plan
     limits: dict[str, Limits] = field(default_factory=dict)
     races: list[Race] = field(default_factory=list)
-    trials: ProcessTrials | None = None
+    trials: ProcessTrials = field(default_factory=ProcessTrials)
     speedup: Speedup | None = None
     proof: Proof | None = None
     unproven: str | None = None  # Why there was no end-to-end test.
     dropped: str | None = None  # Why a plan that was tried is not kept.
     notes: list[str] = field(default_factory=list)
+
+    def drop_plan(self, why: str | None) -> None:
+        """`why` is None for a plan that was not worth trying."""
+        self.plan, self.dropped = Plan(machine=self.plan.machine), why
 
     def fixes(self) -> list[tuple[OperatorProfile, Winner]]:
         """The operators that the plan serves."""

@@ -72,11 +72,12 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     machine: Machine
     settings: Settings = field(default_factory=Settings)
     startup_settings: StartupSettings = field(default_factory=StartupSettings)
+    layout: Literal["channels-last"] | None = None  # Kept between layers, which changes strides.
     entries: list[PlanEntry] = field(default_factory=list)
 
     @property
     def empty(self) -> bool:
-        return not self.entries and self.settings == Settings() and self.startup_settings == StartupSettings()
+        return self == Plan(machine=self.machine)
 
 
 class EntryIndex:

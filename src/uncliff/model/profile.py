@@ -66,6 +66,7 @@ class Profile(Struct, frozen=True):
     threads: int
     loader_workers: int | None = None  # None without a DataLoader.
     first_non_finite_step: int | None = None
+    host_syncs: dict[str, float] = field(default_factory=dict)  # By line, in each step.
     recompiles: list[int] = field(default_factory=list)  # The later steps in which a graph was compiled.
 
     @property

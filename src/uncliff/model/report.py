@@ -59,6 +59,7 @@ class Proof(Struct, frozen=True):
     stock_peak_bytes: int
     plan_peak_bytes: int
     agreement: Agreement
+    packed_weight_bytes: int = 0  # Of the plan's peak.
 
 
 class Report(Struct, frozen=True, kw_only=True):

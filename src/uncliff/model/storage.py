@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +12,12 @@ import msgspec
 from uncliff.errors import UncliffError
 from uncliff.model.plan import PLAN_VERSION, Plan
 from uncliff.model.report import REPORT_VERSION, Report
+from uncliff.model.text import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_NESTING = 32
 
 _Document = TypeVar("_Document", Plan, Report)
-_FENCED = re.compile(r"\A```[a-zA-Z]*\s*\n(.*)```\Z", re.DOTALL)
 
 
 class _Header(msgspec.Struct):
@@ -52,7 +50,7 @@ def to_json(document: Plan | Report) -> str:
 
 
 def _load(path: Path, document: type[_Document], kind: str, newest: int, way_out: str) -> _Document:
-    text = _read_text(path, kind, way_out)
+    text = read_text(path, kind, MAX_FILE_BYTES, way_out)
     if not text.startswith("{"):
         cause = "is not JSON that uncliff wrote" if text else "is empty"
         raise UncliffError(f"{path} is not an uncliff {kind}: it {cause}. {way_out}")
@@ -75,28 +73,6 @@ def _load(path: Path, document: type[_Document], kind: str, newest: int, way_out
         raise UncliffError(f"{path} nests deeper than the limit of {MAX_NESTING} levels.") from None
     except msgspec.DecodeError as error:
         raise UncliffError(f"{path} is damaged: {error}. {way_out}") from None
-
-
-def _read_text(path: Path, kind: str, way_out: str) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
-        raise UncliffError(f"There is no {kind} at {path}. {way_out}") from None
-    except OSError as error:
-        raise UncliffError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UncliffError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB for a {kind}.")
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    # Pasting from a web page turns indentation into no-break spaces.
-    text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
-    return fenced[1].strip() if (fenced := _FENCED.match(text)) else text
 
 
 def _nests_too_deep(value: Any) -> bool:

@@ -33,9 +33,14 @@ class AutogradTrial(Struct, frozen=True):
     peak_bytes: tuple[int, int]
 
 
+class LayoutTrial(Struct, frozen=True):
+    speedups: tuple[float, float]  # End to end: the plan without the kept layout, and with it.
+
+
 class ProcessTrials(Struct, frozen=True):
-    usable_cpus: int
+    usable_cpus: int = 1
     threads: ThreadTrial | None = None
     denormals: DenormalTrial | None = None
     allocator: AllocatorTrial | None = None
     autograd: AutogradTrial | None = None
+    layout: LayoutTrial | None = None

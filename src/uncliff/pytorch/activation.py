@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from uncliff.model.plan import Plan
+from uncliff.model.problem import CONVOLUTION
 from uncliff.pytorch import dispatch
 from uncliff.pytorch.devices import built_device_types, device_name, framework_build
+from uncliff.pytorch.kept_layout import KeptLayout
 from uncliff.pytorch.planned import PlannedKernels
 from uncliff.pytorch.settings import apply_settings
 
@@ -29,7 +31,11 @@ def why_foreign(plan: Plan) -> str | None:
 def activate_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> None:
     apply_settings(plan, undo, warn)
     kernels = PlannedKernels(plan.entries, plan.machine, warn)
-    activate_policy(kernels, kernels.operators, undo)
+    if plan.layout is None:
+        activate_policy(kernels, kernels.operators, undo)
+    else:
+        convolutions = {(CONVOLUTION, device_type) for device_type in plan.machine.devices}
+        activate_policy(KeptLayout(kernels), kernels.operators | convolutions, undo)
 
 
 def activate_policy(policy: dispatch.Policy, operators: set[tuple[str, str]], undo: ExitStack) -> None:

@@ -1,8 +1,9 @@
-"""Keeps torch.compile from tracing uncliff's own code, without importing the compiler."""
+"""Keeps out of torch.compile's way, without importing the compiler."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -42,3 +43,9 @@ def hidden(function: _Function) -> _Function:
             _frames.set_eval_frame(compiler)
 
     return cast(_Function, without_compiler)
+
+
+def compiled_graphs() -> int:
+    """How many torch.compile has made in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))

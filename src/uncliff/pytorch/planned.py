@@ -25,6 +25,9 @@ class PlannedKernels:
         self._warned: set[str] = set()
         self.operators = {(entry.problem.operator, entry.problem.device_type) for entry in entries}
 
+    def use(self, entries: list[PlanEntry], machine: Machine) -> None:
+        self._index, self._machine = EntryIndex(entries), machine
+
     def entry_for(self, problem: Problem) -> PlanEntry | None:
         found = self._index.find(problem)
         return found and found[0]

@@ -9,29 +9,35 @@ import torch
 
 from uncliff.model.plan import Plan
 from uncliff.system.allocator import keep_freed_memory
+from uncliff.system.cpu import usable_cpus
 
-_keeping_plans = 0
+_keeping: list[bool] = []  # For each plan that keeps freed memory, whether cautiously.
 
 
 def apply_settings(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> None:
     settings = plan.settings
     if plan.startup_settings.flush_denormals and not torch.set_flush_denormal(True):
         warn('this CPU cannot apply the setting "flush_denormals".')
-    if settings.keep_freed_memory:
-        if keep_freed_memory(True):
-            _count_keeping(1)
-            undo.callback(_count_keeping, -1)
-        else:
-            warn('the setting "keep_freed_memory" needs glibc, and was not applied.')
+    if settings.keep_freed_memory and not _keep_memory(undo, cautious=False):
+        warn('the setting "keep_freed_memory" needs glibc, and was not applied.')
     if settings.threads is not None:
         _cap_threads(settings.threads, undo)
 
 
-def _count_keeping(change: int) -> None:
-    global _keeping_plans
-    _keeping_plans += change
-    if not _keeping_plans:
-        keep_freed_memory(False)
+def apply_safe_settings(undo: ExitStack) -> None:
+    """Those that need no proof."""
+    _keep_memory(undo, cautious=True)
+    _cap_threads(usable_cpus(), undo)
+
+
+def _keep_memory(undo: ExitStack, *, cautious: bool) -> bool:
+    def release() -> None:
+        _keeping.remove(cautious)
+        keep_freed_memory(bool(_keeping), cautious=all(_keeping))
+
+    _keeping.append(cautious)
+    undo.callback(release)
+    return keep_freed_memory(True, cautious=all(_keeping))
 
 
 def _cap_threads(most: int, undo: ExitStack) -> None:
@@ -45,8 +51,10 @@ def _cap_threads(most: int, undo: ExitStack) -> None:
 
     def restore() -> None:
         torch.set_num_threads = set_threads
-        set_threads(asked)
+        if asked > most:
+            set_threads(asked)
 
     torch.set_num_threads = set_capped  # type: ignore[assignment]
-    set_capped(asked)
+    if asked > most:
+        set_threads(most)
     undo.callback(restore)

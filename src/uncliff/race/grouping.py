@@ -10,7 +10,7 @@ from uncliff.model.convolution import Convolution
 from uncliff.model.cost import flops
 from uncliff.model.problem import Problem
 from uncliff.model.profile import OperatorProfile
-from uncliff.model.sizes import SizeRange, sizes_of
+from uncliff.model.sizes import SizeRange, Sizes, sizes_of
 
 _FEWEST_FIXED_SIBLINGS = 3  # More shapes than this, so alike, are one layer's.
 _SHRINK, _GROW = 2, 1.5
@@ -19,6 +19,7 @@ _SHRINK, _GROW = 2, 1.5
 @dataclass(frozen=True)
 class Group:
     members: list[OperatorProfile]
+    also_seen: Sizes | None = None  # In an earlier run.
 
     @property
     def leader(self) -> OperatorProfile:
@@ -30,19 +31,19 @@ class Group:
 
     def size_range(self, *, may_grow: bool) -> SizeRange | None:
         """What was seen of the sizes that vary, and a margin for what was not."""
-        if len(self.members) == 1:
+        seen = {
+            sizes for sizes in (self.also_seen, *(sizes_of(each.problem) for each in self.members)) if sizes
+        }
+        if len(seen) < 2:
             return None
-        axes = list(zip(*(sizes_of(member.problem) or () for member in self.members), strict=True))
-        varying = [min(axis) != max(axis) for axis in axes]
-        smallest = (
-            max(min(2, *axis), min(axis) // _SHRINK) if varies else axis[0]
-            for axis, varies in zip(axes, varying, strict=True)
-        )
-        largest = (
-            int(max(axis) * (_GROW if varies and may_grow else 1))
-            for axis, varies in zip(axes, varying, strict=True)
-        )
-        return SizeRange(tuple(smallest), tuple(largest))
+        ends = [_with_margin(min(axis), max(axis), may_grow) for axis in zip(*seen, strict=True)]
+        return SizeRange(tuple(low for low, _ in ends), tuple(high for _, high in ends))
+
+
+def _with_margin(low: int, high: int, may_grow: bool) -> tuple[int, int]:
+    if low == high:
+        return low, high
+    return max(min(2, low), low // _SHRINK), int(high * _GROW) if may_grow else high
 
 
 def family_of(problem: Problem) -> Hashable:

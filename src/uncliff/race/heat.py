@@ -24,7 +24,8 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 # A stock kernel this slow, and this far behind, is not worth waiting for again.
 _SLOW_STOCK_SECONDS, _OUT_OF_SIGHT = 0.03, 4.0
 # What accumulating in float32 costs a good kernel.
-_FLOAT32_ACCUMULATION_ERROR = 3e-7
+_FLOAT32_ACCUMULATION_ERROR = 5e-7
+_PLAINLY_WRONG = 0.05  # Whatever stock's own error.
 
 
 class Runner(Protocol):
@@ -89,8 +90,8 @@ def run_heat(
         if (error := _guarded(runner, runner.error, result)) is None:
             continue
         surely_fine = max(2 * rounding_error(), _FLOAT32_ACCUMULATION_ERROR, runner.allowed_error)
-        accurate = math.isfinite(error) and (
-            error <= surely_fine or error <= ERROR_FACTOR * stock_error() < math.inf
+        accurate = error <= surely_fine or (
+            error < _PLAINLY_WRONG and error <= ERROR_FACTOR * stock_error() < math.inf
         )
         result.record(runner, "won" if accurate else "inaccurate", median(own), error)
         if accurate:

@@ -21,7 +21,13 @@ def facts_of(report: Report) -> list[tuple[str, str]]:
     if report.profile and report.profile.step.seconds > 0:
         facts.append(("Stock step", _breakdown(report.profile)))
     if proof := report.proof:
-        facts.append(("Peak memory", f"{size(proof.stock_peak_bytes)} -> {size(proof.plan_peak_bytes)}"))
+        peaks = f"{size(proof.stock_peak_bytes)} -> {size(proof.plan_peak_bytes)}"
+        packed = (
+            f", of which {size(proof.packed_weight_bytes)} is packed weights"
+            if proof.packed_weight_bytes
+            else ""
+        )
+        facts.append(("Peak memory", peaks + packed))
     return facts + [("Note", note) for note in report.notes]
 
 

@@ -1,4 +1,4 @@
-"""Causes that slow the whole process: threads, denormal numbers, the allocator."""
+"""Causes that slow the whole process: threads, denormal numbers, the allocator, the layout."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WORTH_TELLING = 0.01
 
 
 def threads(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.trials is None or (trial := evidence.trials.threads) is None:
+    if (trial := evidence.trials.threads) is None:
         return
     cpus, planned = evidence.trials.usable_cpus, evidence.plan.settings.threads is not None
     too_many = trial.threads > cpus
@@ -40,7 +40,7 @@ def threads(evidence: Evidence) -> Iterator[Finding]:
 
 
 def denormals(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.trials is None or (trial := evidence.trials.denormals) is None:
+    if (trial := evidence.trials.denormals) is None:
         return
     saving = trial.affected_seconds * (1 - 1 / trial.slowdown)
     if saving < 5 * _WORTH_TELLING * evidence.profile.step.seconds:
@@ -64,13 +64,14 @@ def denormals(evidence: Evidence) -> Iterator[Finding]:
 def page_faults(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.plan.settings.keep_freed_memory:
         return
-    step, trial = evidence.profile.step, evidence.trials and evidence.trials.allocator
+    step, trial = evidence.profile.step, evidence.trials.allocator
     lines = [f"{step.page_faults:,.0f} page faults and {duration(step.system_seconds)} of system time a step"]
     system_seconds = step.system_seconds
     if trial:
         (faults, fewer_faults), (before, after) = trial.page_faults, trial.system_seconds
         lines = [
-            f"page faults a step: {faults:,.0f} -> {fewer_faults:,.0f}; system time: {duration(before)} -> {duration(after)}"
+            f"page faults a step: {faults:,.0f} -> {fewer_faults:,.0f}; "
+            f"system time: {duration(before)} -> {duration(after)}"
         ]
         system_seconds = before - after
     # The threads fault side by side, so this is the least that the step gains.
@@ -84,3 +85,17 @@ def page_faults(evidence: Evidence) -> Iterator[Finding]:
             fix="keep freed memory in the process",
             saves_seconds=saving,
         )
+
+
+def layout_conversions(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.proof is None or (trial := evidence.trials.layout) is None:
+        return
+    without, kept = trial.speedups
+    yield Finding(
+        code="layout-conversions",
+        severity="info",
+        message="each convolution converts its input to the layout that its kernel wants, and its output back",
+        evidence=[f"end to end, the plan gives {times(without)} without this fix and {times(kept)} with it"],
+        fix="keep channels last between layers; strides change, so a .view() that has not yet run may need .reshape()",
+        saves_seconds=evidence.proof.stock_step_seconds * (1 / without - 1 / kept),
+    )

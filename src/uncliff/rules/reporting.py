@@ -13,12 +13,14 @@ RULES = (
     process.threads,
     process.denormals,
     process.page_faults,
+    process.layout_conversions,
     script.non_finite,
     script.input_bound,
     script.light_work,
     script.autograd_in_inference,
     script.shape_churn,
     script.recompiles,
+    script.host_syncs,
 )
 
 

@@ -13,6 +13,7 @@ _STARVED_SHARE = 0.2
 _LIGHT_WORK_SHARE = 0.7
 _AUTOGRAD_COST = 1.15
 _FEWEST_CHURNING_STEPS = 4
+_ORDINARY_SYNCS = 3  # Copying a batch and its labels in, and reading the loss.
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
@@ -39,7 +40,7 @@ def input_bound(evidence: Evidence) -> Iterator[Finding]:
     if not profile.steady or waiting < _STARVED_SHARE * step_seconds:
         return
     workers = profile.loader_workers or 0
-    spare = evidence.trials is not None and workers < evidence.trials.usable_cpus
+    spare = workers < evidence.trials.usable_cpus
     yield Finding(
         code="input-bound",
         severity="warning",
@@ -69,7 +70,7 @@ def light_work(evidence: Evidence) -> Iterator[Finding]:
 
 
 def autograd_in_inference(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.trials is None or (trial := evidence.trials.autograd) is None:
+    if (trial := evidence.trials.autograd) is None:
         return
     (on, off), (peak_on, peak_off) = trial.step_seconds, trial.peak_bytes
     if on < _AUTOGRAD_COST * off and peak_on < _AUTOGRAD_COST * peak_off:
@@ -117,11 +118,26 @@ def recompiles(evidence: Evidence) -> Iterator[Finding]:
     # One recompile is how torch.compile learns that a size varies.
     if len(profile.recompiles) < 2:
         return
+    later_steps = len(profile.step_seconds) - 1
     seconds = sum(profile.step_seconds[step] for step in profile.recompiles)
     yield Finding(
         code="recompiles",
         severity="warning",
-        message=f"torch.compile compiled again in {len(profile.recompiles)} of {len(profile.step_seconds) - 1} later steps",
+        message=f"torch.compile compiled again in {len(profile.recompiles)} of {later_steps} later steps",
         evidence=[f"those steps took {duration(seconds)} in all"],
         fix="TORCH_LOGS=recompiles names what changes; use dynamic=True for sizes, and tensors for numbers",
     )
+
+
+def host_syncs(evidence: Evidence) -> Iterator[Finding]:
+    syncs = sorted(evidence.profile.host_syncs.items(), key=lambda item: -item[1])
+    total = sum(count for _, count in syncs)
+    if evidence.profile.steady and total > _ORDINARY_SYNCS:
+        yield Finding(
+            code="host-sync",
+            severity="info",
+            message=f"the script waits for the GPU {counted(total, 'time')} a step, and the GPU then waits for it",
+            evidence=[f"{line}: {counted(count, 'time')} a step" for line, count in syncs[:3]],
+            fix="keep values on the GPU, read them every few steps, and copy from pinned memory with non_blocking=True",
+            location=syncs[0][0],
+        )

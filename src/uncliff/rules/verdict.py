@@ -40,15 +40,10 @@ def verdict_of(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, st
             else "the device's limits could not be measured"
         )
         return "inconclusive", f"inconclusive: {why}."
+    pace = f"At {step} it runs at {percent(min(share, 1))} of this device's limit"
     if healthy:
-        return (
-            "healthy",
-            f"healthy. At {step} it runs at {percent(min(share, 1))} of this device's limit, and no fix pays.",
-        )
-    return (
-        "slow",
-        f"slow, with no fix found that uncliff can apply. At {step} it runs at {percent(min(share, 1))} of this device's limit.",
-    )
+        return "healthy", f"healthy. {pace}, and no fix pays."
+    return "slow", f"slow, with no fix found that uncliff can apply. {pace}."
 
 
 def _share_of_step(evidence: Evidence) -> float | None:

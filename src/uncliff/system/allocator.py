@@ -9,6 +9,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # Any mallopt call stops glibc adjusting its thresholds. These are the values that it works up to.
 _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: 64 * 2**20}
 _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+# Large tensors stay out of the heap, where they could fragment it, so this needs no proof of memory.
+_CAUTIOUS = _USUAL | {_M_TRIM_THRESHOLD: 2**30}
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -22,12 +24,12 @@ def can_keep_freed_memory() -> bool:
     return _glibc() is not None
 
 
-def keep_freed_memory(keep: bool) -> bool:
+def keep_freed_memory(keep: bool, *, cautious: bool = False) -> bool:
     """Stops glibc handing freed tensors back, only to fault their pages in again. False without glibc."""
     library = _glibc()
     if library is None:
         return False
-    for parameter, value in (_KEEPING if keep else _USUAL).items():
+    for parameter, value in ((_CAUTIOUS if cautious else _KEEPING) if keep else _USUAL).items():
         library.mallopt(parameter, value)
     return True
 

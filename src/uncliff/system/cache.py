@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from uncliff.errors import UncliffError
 from uncliff.model.files import write_atomically
 
 _Value = TypeVar("_Value")
+_OUR_NAME = re.compile(r"(limits|races)-[0-9a-f]{16}")
 
 
 def cache_folder() -> Path:
@@ -25,6 +27,11 @@ def cache_folder() -> Path:
 
 def cache_file(kind: str, *key: object) -> Path:
     return cache_folder() / f"{kind}-{hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]}.json"
+
+
+def cache_files() -> list[Path]:
+    """Ours alone, since UNCLIFF_CACHE_DIR may name a folder that holds others."""
+    return sorted(path for path in cache_folder().glob("*.json") if _OUR_NAME.fullmatch(path.stem))
 
 
 def read_cached(path: Path, kind: type[_Value]) -> _Value | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uncliff.launch.events import Trialled
 from uncliff.model.plan import PlanEntry
-from uncliff.model.problem import Problem
+from uncliff.model.problem import CONVOLUTION, Problem
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.devices import synchronize
 from uncliff.pytorch.planned import PlannedKernels
@@ -53,12 +53,14 @@ class Trial:
 class Perturbation:
     """Stock, with noise of one rounding on each result that the plan would compute."""
 
-    def __init__(self, planned: PlannedKernels) -> None:
+    def __init__(self, planned: PlannedKernels, *, every_convolution: bool) -> None:
         self._planned = planned
+        self._every_convolution = every_convolution
         self._generator = torch.Generator().manual_seed(0)
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
-        if self._planned.entry_for(problem) is None:
+        changed = self._every_convolution and problem.operator == CONVOLUTION
+        if not changed and self._planned.entry_for(problem) is None:
             return None
         kernel = stock()
 

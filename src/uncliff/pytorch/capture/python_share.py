@@ -26,7 +26,7 @@ def _sample(recorder: Recorder) -> None:
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
     intervals = random.Random(0)
-    while True:
+    while recorder.active:
         before, bookkeeping = times_blocked(), recorder.in_bookkeeping
         time.sleep(intervals.uniform(0.5, 1.5) * _MEAN_INTERVAL_SECONDS)
         blocked = times_blocked() - before

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 
 import torch
 from msgspec.structs import replace
 
-from uncliff.launch.events import Digest, EventWriter, Job, Mark, State, Totals
-from uncliff.launch.measured import Watchdog
+from uncliff.launch.events import Digest, EventLog, Job, Mark, State, Totals
+from uncliff.launch.measured import Stopper
 from uncliff.launch.steps import StepFinder, has_enough
 from uncliff.model.profile import StepKind
 from uncliff.pytorch.devices import device_name, framework_build, synchronize_all
+from uncliff.pytorch.hiding import compiled_graphs
 from uncliff.system.usage import process_usage
 
 
 class Recorder:
-    def __init__(self, job: Job, log: EventWriter, watchdog: Watchdog) -> None:
-        self.job, self.log, self._watchdog = job, log, watchdog
+    def __init__(self, job: Job, log: EventLog, stopper: Stopper) -> None:
+        self.job, self.log, self._stopper = job, log, stopper
         self.active = True
         self.finder = StepFinder()
         self.totals = Totals()
@@ -38,9 +38,9 @@ class Recorder:
         self._own_since = 0.0
         self._origin: float | None = None
         self._lock = threading.RLock()
-        watchdog.save_progress = self.save_progress
+        stopper.save_progress = self.save_progress
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._retire)
+            os.register_at_fork(after_in_child=self.retire)
         self.log_state()
 
     def __enter__(self) -> float:
@@ -50,7 +50,7 @@ class Recorder:
         self._own_since = now = time.perf_counter()
         if self._origin is None:
             self._origin = now
-            self._watchdog.work_began()
+            self._stopper.work_began()
         return now - self._origin - self._own_seconds
 
     def __exit__(self, *exception: object) -> None:
@@ -65,11 +65,11 @@ class Recorder:
         if limit.marks is None:
             found, steps = self.finder.finished_steps(kind, key)
             if steps and has_enough(limit, found, steps, now, self.awaited):
-                self._watchdog.stop(enough_steps=True)
+                self._stopper.stop(enough_steps=True)
 
     def check_budget(self) -> None:
-        if self._watchdog.overdue:
-            self._watchdog.stop()
+        if self._stopper.overdue:
+            self._stopper.stop()
 
     def add_call(self, index: int, seconds: float) -> None:
         count, total = self._calls.get(index, (0, 0.0))
@@ -82,6 +82,8 @@ class Recorder:
         self.state.warnings = [*self.state.warnings, message]
 
     def mark(self, kind: StepKind, key: str, start: float | None = None) -> None:
+        if not self.active:
+            return
         synchronize_all()
         with self as end:
             start = end if start is None else start
@@ -89,7 +91,7 @@ class Recorder:
             self._log_mark(kind, key, start, end)
             # At once, so that a repeat never reaches the code that follows the script's loop.
             if self.job.limit.marks == (kind, self.finder.marks[kind]):
-                self._watchdog.stop(enough_steps=True)
+                self._stopper.stop(enough_steps=True)
 
     def save_progress(self) -> tuple[int, float] | None:
         """Gives the operator that is running, and for how long it has been."""
@@ -111,14 +113,13 @@ class Recorder:
     def _log_mark(self, kind: StepKind | None, key: str, start: float, end: float) -> None:
         totals = self.totals
         totals.peak_memory_bytes, totals.page_faults, totals.system_seconds = process_usage()
-        if counters := getattr(sys.modules.get("torch._dynamo.utils"), "counters", None):
-            totals.compiled_graphs = counters.get("stats", {}).get("unique_graphs", 0)
+        totals.compiled_graphs = compiled_graphs()
         if kind:
             self.state.threads = torch.get_num_threads()
         self.log_state()
         self.log.write(Mark(kind, key, start, end, totals, self._calls, self._digests))
         self._calls, self._digests = {}, []
 
-    def _retire(self) -> None:
-        """A forked worker inherits the hooks, and must record nothing."""
+    def retire(self) -> None:
+        """The hooks may live on, as in a forked worker, and must record nothing."""
         self.active = False

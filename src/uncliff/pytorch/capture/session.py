@@ -1,4 +1,4 @@
-"""Sets a measured process up for its job, as soon as it has imported PyTorch."""
+"""Sets a process up to record its job."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from contextlib import ExitStack
 
 import torch
 
-from uncliff.launch.events import EventWriter, Job
-from uncliff.launch.measured import Watchdog
-from uncliff.pytorch import dispatch
+from uncliff.launch.events import EventLog, Job
+from uncliff.launch.measured import Stopper
+from uncliff.model.problem import CONVOLUTION
+from uncliff.pytorch.activation import activate_policy
 from uncliff.pytorch.capture.experiments import Perturbation, Trial
+from uncliff.pytorch.capture.host_syncs import count_host_syncs
 from uncliff.pytorch.capture.operator_steps import OperatorSteps
 from uncliff.pytorch.capture.operator_timer import HEAVY_OPERATORS, OperatorTimer
 from uncliff.pytorch.capture.python_share import start_sampling
@@ -18,31 +20,46 @@ from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
 from uncliff.pytorch.capture.step_hooks import StepHooks
 from uncliff.pytorch.devices import built_device_types
+from uncliff.pytorch.dispatch import Policy
+from uncliff.pytorch.kept_layout import KeptLayout
 from uncliff.pytorch.planned import PlannedKernels
 from uncliff.pytorch.settings import apply_settings
 
+_for_life = ExitStack()
 
-def start_recording(job: Job, log: EventWriter, watchdog: Watchdog) -> None:
+
+def record_process(job: Job, log: EventLog, stopper: Stopper) -> None:
+    """From the import of PyTorch until the process ends."""
     torch.manual_seed(job.seed)
-    recorder, sites = Recorder(job, log, watchdog), CallSites()
-    StepHooks(recorder, sites).install()
-    atexit.register(recorder.save_progress)
+    atexit.register(start_recording(job, log, stopper, _for_life).save_progress)
 
-    policy: dispatch.Policy | None = None
+
+def start_recording(job: Job, log: EventLog, stopper: Stopper, undo: ExitStack) -> Recorder:
+    recorder, sites = Recorder(job, log, stopper), CallSites()
+    undo.callback(recorder.retire)
+    StepHooks(recorder, sites, undo).install()
+
+    policy: Policy | None = None
     operators: set[tuple[str, str]] = set()
-    if job.plan:
-        policy = planned = PlannedKernels(job.plan.entries, job.plan.machine, recorder.warn)
-        operators = planned.operators
-        if job.mode == "perturb":
-            policy = Perturbation(planned)
-        else:
-            apply_settings(job.plan, ExitStack(), recorder.warn)
-        if job.mode == "trial":
-            policy = Trial(recorder, planned, job.plan.entries)
     if job.mode == "profile":
         policy = OperatorTimer(recorder, sites)
         start_sampling(recorder)
-    if job.limit.marks is None or job.limit.marks[0] == "operator":
+        count_host_syncs(recorder, undo)
+    elif job.plan:
+        policy = planned = PlannedKernels(job.plan.entries, job.plan.machine, recorder.warn)
+        operators = planned.operators
+        if job.mode == "perturb":
+            policy = Perturbation(planned, every_convolution=job.plan.layout is not None)
+        else:
+            apply_settings(job.plan, undo, recorder.warn)
+        if job.mode == "trial":
+            policy = Trial(recorder, planned, job.plan.entries)
+    if policy and job.plan and job.plan.layout:
+        operators |= {(CONVOLUTION, device) for device in job.plan.machine.devices}
+        policy = policy if job.mode == "perturb" else KeptLayout(policy)
+    if job.mode == "profile" or (job.limit.marks and job.limit.marks[0] == "operator"):
         policy = OperatorSteps(recorder, policy)
-        operators = {(name, device) for name in HEAVY_OPERATORS for device in built_device_types()}
-    dispatch.set_policy(policy, operators)
+        operators |= {(name, device) for name in HEAVY_OPERATORS for device in built_device_types()}
+    if policy:
+        activate_policy(policy, operators, undo)
+    return recorder

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -23,7 +25,8 @@ _COMPARED_CALLS_IN_GENERATE = 2
 
 
 class StepHooks:
-    def __init__(self, recorder: Recorder, sites: CallSites) -> None:
+    def __init__(self, recorder: Recorder, sites: CallSites, undo: ExitStack) -> None:
+        self._undo = undo
         self._recorder = recorder
         self._sites = sites
         self._calls_in_generate: int | None = None
@@ -38,6 +41,10 @@ class StepHooks:
         ):
             self._hook_loader(owner, name)
         on_import("transformers.generation.utils", self._hook_generate)
+
+    def _patch(self, owner: object, name: str, replacement: object) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, replacement)
 
     @hidden
     def _begin(self, kind: StepKind, key: str) -> float:
@@ -60,7 +67,8 @@ class StepHooks:
 
     def _hook_modules(self) -> None:
         # Not a global forward hook, which torch.compile would trace and warn about.
-        call, recorder, running = torch.nn.Module._call_impl, self._recorder, self._sites.running
+        call: Callable[..., Any] = torch.nn.Module._call_impl
+        recorder, running = self._recorder, self._sites.running
         outermost_call = torch.no_grad()(call) if recorder.job.mode == "no-grad" else call
 
         @functools.wraps(call)
@@ -84,7 +92,7 @@ class StepHooks:
             finally:
                 running.modules.pop()
 
-        torch.nn.Module._call_impl = watched_call  # type: ignore[method-assign]
+        self._patch(torch.nn.Module, "_call_impl", watched_call)
 
     def _hook_backward(self) -> None:
         backward, recorder = torch.autograd.backward, self._recorder
@@ -108,7 +116,7 @@ class StepHooks:
                 recorder.in_backward = False
             return self._end("backward", "backward", start)
 
-        torch.autograd.backward = watched_backward
+        self._patch(torch.autograd, "backward", watched_backward)
 
     def _hook_optimizers(self) -> None:
         initialize, recorder = torch.optim.Optimizer.__init__, self._recorder
@@ -124,8 +132,8 @@ class StepHooks:
             if not is_compiling() and recorder.active:
                 self._end("optimizer", f"{type(optimizer).__name__}@{id(optimizer)}", None)
 
-        torch.optim.Optimizer.__init__ = watched_initialize  # type: ignore[method-assign]
-        register_optimizer_step_post_hook(after_step)
+        self._patch(torch.optim.Optimizer, "__init__", watched_initialize)
+        self._undo.callback(register_optimizer_step_post_hook(after_step).remove)
 
     def _hook_loader(self, owner: type, name: str) -> None:
         load, recorder = getattr(owner, name), self._recorder
@@ -145,11 +153,11 @@ class StepHooks:
                 recorder.in_loader = False
                 recorder.totals.data_seconds += time.perf_counter() - start
 
-        setattr(owner, name, watched_load)
+        self._patch(owner, name, watched_load)
 
     def _hook_generate(self) -> None:
         mixin = getattr(sys.modules["transformers.generation.utils"], "GenerationMixin", None)
-        if mixin is None:
+        if mixin is None or not self._recorder.active:
             return
         generate, recorder = mixin.generate, self._recorder
 
@@ -174,4 +182,4 @@ class StepHooks:
             self._end("generate", "generate", start, output)
             return output
 
-        mixin.generate = watched_generate
+        self._patch(mixin, "generate", watched_generate)

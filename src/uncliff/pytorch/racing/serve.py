@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import queue
-import sys
 import threading
 
 import msgspec
@@ -22,6 +21,7 @@ _SPARE_BYTES = 2**27
 
 
 def serve() -> None:
+    """Requests come on standard input, and replies go to standard output."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # A candidate that prints must not garble a reply.
     requests: queue.Queue[protocol.Request] = queue.Queue()
@@ -57,7 +57,7 @@ def _answer(request: protocol.Request, announce: Announce) -> protocol.Answer:
 
 def _read_requests(requests: queue.Queue[protocol.Request]) -> None:
     try:
-        for line in sys.stdin.buffer:
+        for line in os.fdopen(0, "rb"):
             requests.put(msgspec.json.decode(line, type=protocol.Request))
     finally:
         os._exit(0)  # uncliff has gone, perhaps while a candidate hangs.

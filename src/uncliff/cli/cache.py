@@ -1,0 +1,38 @@
+"""`uncliff cache`."""
+
+from __future__ import annotations
+
+import click
+
+from uncliff.errors import UncliffError
+
+
+@click.command(short_help="List or clear what was measured on this machine.")
+@click.argument("action", type=click.Choice(["list", "clear"]), default="list")
+@click.option("--clear", is_flag=True, help="The same as `uncliff cache clear`.")
+def cache(action: str, clear: bool) -> None:
+    """List or clear the results of `uncliff apply --auto`, and the devices' measured limits.
+
+    \b
+    Example:
+      uncliff cache
+      uncliff cache clear
+    """
+    from uncliff.model.decisions import Decisions
+    from uncliff.model.units import counted
+    from uncliff.render.decisions import decision_lines
+    from uncliff.system.cache import cache_files, cache_folder, read_cached
+
+    files = cache_files()
+    if clear or action == "clear":
+        try:
+            for path in files:
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UncliffError(f"Cannot remove {error.filename}: {error.strerror}.") from None
+        click.echo(f"Removed {counted(len(files), 'file')} from {cache_folder()}.")
+        return
+    stores = [stored for path in files if (stored := read_cached(path, Decisions))]
+    click.echo(f"{counted(sum(len(each.decisions) for each in stores), 'raced problem')} in {cache_folder()}")
+    for stored in stores:
+        click.echo("\n".join(["", *decision_lines(stored)]))

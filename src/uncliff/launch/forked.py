@@ -1,0 +1,64 @@
+"""A race worker forked from a process that has already imported its framework, which saves seconds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+
+
+class ForkedWorker:
+    """Has the parts of Popen that a worker needs. It sleeps until its first request."""
+
+    def __init__(self, serve: Callable[[], None]) -> None:
+        (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns of forking beside threads.
+            self.pid = os.fork()
+        if self.pid == 0:
+            _become_worker(requests, replies, serve)
+        os.close(requests)
+        os.close(replies)
+        self.stdin, self.stdout = os.fdopen(to_worker, "wb"), os.fdopen(from_worker, "rb")
+        self._owner = os.getpid()
+        self._status: int | None = None
+
+    def wait(self) -> int:
+        if self._status is None:
+            self._status = 0
+            with contextlib.suppress(ChildProcessError):
+                self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self._status
+
+    def close(self) -> None:
+        if os.getpid() == self._owner and self._status is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGKILL)
+            self.wait()
+        with contextlib.suppress(OSError):
+            self.stdin.close()
+
+
+def _become_worker(requests: int, replies: int, serve: Callable[[], None]) -> None:
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        os.dup2(requests, 0)
+        os.dup2(replies, 1)
+        nothing = os.open(os.devnull, os.O_RDWR)
+        # The script's files, pipes and locks must close when the script closes them. The numbers
+        # stay taken, since inherited objects may yet write to them.
+        for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+            if descriptor >= 2 and descriptor != nothing:
+                os.dup2(nothing, descriptor)
+        sys.stdout = sys.stderr = os.fdopen(nothing, "w")
+        # The forking thread's OpenMP pool did not survive the fork. A new thread makes its own.
+        worker = threading.Thread(target=serve)
+        worker.start()
+        worker.join()
+    finally:
+        os._exit(0)

@@ -1,0 +1,40 @@
+"""Counts the lines at which the script waits for its GPU, from PyTorch's own debug warnings."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from uncliff.pytorch.capture.recorder import Recorder
+
+_MESSAGE = "called a synchronizing CUDA operation"
+
+
+def count_host_syncs(recorder: Recorder, undo: ExitStack) -> None:
+    show = warnings.showwarning
+
+    def count_or_show(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, *rest: Any
+    ) -> None:
+        if not str(message).startswith(_MESSAGE):
+            show(message, category, filename, lineno, *rest)
+        # uncliff waits for the device too, around each operator that it times.
+        elif not recorder.in_bookkeeping and filename != torch.cuda.__file__:
+            line, syncs = f"{Path(filename).name}:{lineno}", recorder.totals.host_syncs
+            syncs[line] = syncs.get(line, 0) + 1
+
+    def start() -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It announces that it is a prototype.
+            torch.cuda.set_sync_debug_mode("warn")
+        undo.callback(torch.cuda.set_sync_debug_mode, "default")
+
+    warnings.filterwarnings("always", message=_MESSAGE)
+    warnings.showwarning = count_or_show  # type: ignore[assignment]
+    undo.callback(setattr, warnings, "showwarning", show)
+    if torch.backends.cuda.is_built():
+        torch.cuda._lazy_call(start)  # Only if the script starts the GPU itself.

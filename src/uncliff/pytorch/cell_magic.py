@@ -1,0 +1,131 @@
+"""`%%uncliff`: diagnoses a notebook cell, and applies the fix in the live kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from uncliff.api import Applied, switch_on
+from uncliff.errors import UncliffError
+from uncliff.launch.events import Event, Job, Limit, decode_events
+from uncliff.launch.planning import Options, evidence_from, make_plan
+from uncliff.launch.recording import Recording
+from uncliff.launch.startup import say
+from uncliff.model.files import check_writable, write_atomically
+from uncliff.model.plan import Plan
+from uncliff.model.storage import to_json
+from uncliff.pytorch.capture.session import start_recording
+from uncliff.render.terminal import print_report
+from uncliff.rules.reporting import report_of
+
+_LONGEST_RECORDING_SECONDS = 180.0
+_NO_SEED = -1
+
+
+class _CellLog:
+    """Both the log and the stopper of a cell: at the limit the recording ends, and the cell goes on."""
+
+    def __init__(self, seconds: float) -> None:
+        self.lines: list[bytes] = []
+        self.save_progress: Callable[[], tuple[int, float] | None] = lambda: None
+        self.on_stop: Callable[[], None] = lambda: None
+        self._seconds = seconds
+        self._deadline = float("inf")
+
+    def write(self, event: Event) -> None:
+        self.lines.append(msgspec.json.encode(event))
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def work_began(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
+
+    def stop(self, *, enough_steps: bool = False) -> None:
+        self.save_progress()
+        self.on_stop()
+
+
+@click.command("%%uncliff")
+@click.option("--plan", "plan_file", type=click.Path(path_type=Path), help="Also save the plan.")
+@click.option("--budget", type=click.FloatRange(min=0, min_open=True), help="Seconds to record, and to race.")
+@click.option("--unsafe-fixes", is_flag=True, help="Also try fixes that lower precision.")
+def _options(**_: object) -> None:
+    """Run this cell once, find its slow layers, and switch faster kernels on."""
+
+
+class _Magic:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._plan: Plan | None = None
+        self._applied: Applied | None = None
+
+    def run(self, line: str, cell: str) -> None:
+        try:
+            self._diagnose(cell, **_options.make_context("%%uncliff", shlex.split(line)).params)
+        except click.exceptions.Exit:
+            pass  # --help
+        except click.ClickException as error:
+            say(error.format_message())
+        except UncliffError as error:
+            say(str(error))
+
+    def switch_off(self, line: str = "") -> None:
+        if self._applied:
+            self._applied.undo()
+        self._plan = self._applied = None
+
+    def _diagnose(self, cell: str, plan_file: Path | None, budget: float | None, unsafe_fixes: bool) -> None:
+        if plan_file:
+            check_writable(plan_file, "plan", force=False)
+        recording = self._record(cell, budget or _LONGEST_RECORDING_SECONDS)
+        if recording is None:
+            return
+        evidence = evidence_from(recording)
+        if not evidence.profile.operators and not recording.steps:
+            raise UncliffError("this cell did no tensor work.")
+        make_plan(evidence, Options(budget_seconds=budget, unsafe=unsafe_fixes), lambda *_, **__: None)
+        evidence.unproven = "a cell runs only once"
+        if not evidence.plan.empty:
+            self._switch_to(evidence.plan)
+            evidence.notes.append("The fix is on in this kernel. %uncliff_off switches it off.")
+        print_report(report_of(evidence, "This cell", None), sys.stdout)
+        if plan_file and self._plan:
+            write_atomically(plan_file, to_json(self._plan))
+
+    def _record(self, cell: str, seconds: float) -> Recording | None:
+        """None if the cell was interrupted or raised, which IPython has then shown."""
+        log, start = _CellLog(seconds), time.monotonic()
+        with contextlib.ExitStack() as undo:
+            recorder = start_recording(Job("profile", Limit(seconds, seconds), _NO_SEED), log, log, undo)
+            log.on_stop = recorder.retire
+            result = self._shell.run_cell(cell)
+            log.stop()
+        return Recording(decode_events(log.lines), 0, time.monotonic() - start) if result.success else None
+
+    def _switch_to(self, plan: Plan) -> None:
+        """Earlier cells keep their fixes."""
+        renewed = {entry.problem for entry in plan.entries}
+        earlier = [
+            entry for entry in (self._plan.entries if self._plan else []) if entry.problem not in renewed
+        ]
+        self.switch_off()
+        self._plan = replace(plan, entries=plan.entries + earlier)
+        self._applied = switch_on(self._plan, "This cell's plan", say, at_startup=False)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext uncliff` calls this."""
+    magic = _Magic(shell)
+    shell.register_magic_function(magic.run, "cell", "uncliff")
+    shell.register_magic_function(magic.switch_off, "line", "uncliff_off")

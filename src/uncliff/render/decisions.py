@@ -1,0 +1,24 @@
+"""The cache of raced problems, as lines of text."""
+
+from __future__ import annotations
+
+from uncliff.model.decisions import Decision, Decisions
+from uncliff.model.naming import shapes_of
+from uncliff.model.units import counted, times
+from uncliff.render.facts import printable
+
+
+def decision_lines(stored: Decisions) -> list[str]:
+    heading = "; ".join(
+        [*stored.machine.devices.values(), stored.machine.framework, counted(stored.threads, "thread")]
+    )
+    return [printable(line) for line in (heading, *map(_line, stored.decisions))]
+
+
+def _line(decision: Decision) -> str:
+    problem, entry = decision.problem, decision.entry
+    what = f"  {problem.dtype} {problem.operator} {shapes_of(problem)}"
+    if entry is None:
+        return f"{what}: stock"
+    sizes = f", for sizes {entry.sizes.smallest} to {entry.sizes.largest}" if entry.sizes else ""
+    return f"{what}: {entry.candidate}, {times(entry.speedup)}{sizes}"
