@@ -133,8 +133,11 @@ def random_products(seed: int, count: int) -> Iterator[Case]:
             yield Case(operator, factors, {})
 
 
-def check(build: Callable[[Problem], Kernel | None], case: Case) -> None:
-    """Allows float32 rounding relative to the sum of magnitudes, then one rounding to the dtype."""
+def check(build: Callable[[Problem], Kernel | None], case: Case, *, mixes: bool = False) -> None:
+    """Allows float32 rounding relative to the sum of magnitudes, then one rounding to the dtype.
+
+    A kernel that `mixes` neighbouring results is held to the largest such sum.
+    """
     kernel = build(case.problem)
     assert kernel is not None, case.problem
     results = as_tuple(kernel(*case.tensors))
@@ -144,6 +147,7 @@ def check(build: Callable[[Problem], Kernel | None], case: Case) -> None:
             continue
         assert (result.shape, result.dtype) == (exact.shape, case.tensors[0].dtype), case.problem
         finite, limits = exact.isfinite(), torch.finfo(result.dtype)
+        scale = 4 * scale.nan_to_num(0, 0).max() if mixes else scale
         allowed = 1e-6 * scale + limits.eps * (exact.abs() + limits.tiny) / 2
         assert ((result - exact).abs() <= allowed)[finite].all(), case.problem
         torch.testing.assert_close(result[~finite].double(), exact[~finite], equal_nan=True)
@@ -180,6 +184,23 @@ def large_cases(seed: int) -> Iterator[Case]:
                 tensor(rng, (depth, columns), dtype, layout),
             )
             yield Case("addmm", (tensor(rng, (columns,), dtype), *factors), {})
+
+
+def winograd_cases(seed: int, layers: int) -> Iterator[Case]:
+    rng = random.Random(seed)
+    for _ in range(layers):
+        batch, size = rng.choice(((1, (5, 7)), (3, (9, 14)), (1, (6, 135)), (2, (46, 45))))
+        yield from convolution_cases(
+            rng,
+            batch=batch,
+            channels=(rng.choice((16, 19, 53)), rng.choice((16, 35, 70))),
+            groups=1,
+            size=size,
+            kernel=(3, 3),
+            dtype=rng.choice(DTYPES),
+            transposed=rng.random() < 0.25,
+            padding=(rng.randrange(3), rng.randrange(3)),
+        )
 
 
 def any_native_kernel(problem: Problem) -> Kernel | None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
+from functools import partial
 
 import pytest
 import torch
 
 from tests.pytorch.kernels import problems
 from tests.pytorch.kernels.problems import Case, any_native_kernel, check
-from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT
+from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, Problem
 from uncliff.pytorch.kernels import cpu
 from uncliff.pytorch.kernels.cpu import contraction, convolution, library
+from uncliff.pytorch.tensors import Kernel
 
 NON_FINITE = (float("nan"), float("inf"), -float("inf"))
 
@@ -29,20 +32,22 @@ def test_large_problems(instruction_set: str) -> None:
 @pytest.mark.parametrize("threads", [1, 3, 8])
 def test_other_thread_counts(threads: int) -> None:
     for case in problems.large_cases(threads):
-        default = torch.get_num_threads()
+        check(partial(on_threads, threads, any_native_kernel), case)
+    for case in problems.winograd_cases(threads, layers=3):
+        check(partial(on_threads, threads, cpu.winograd_kernel), case, mixes=True)
 
-        def build(problem, default=default):
-            kernel = any_native_kernel(problem)
 
-            def on_threads(*tensors):
-                torch.set_num_threads(threads)
-                result = kernel(*tensors)
-                torch.set_num_threads(default)
-                return result
+def on_threads(threads: int, build: Callable[[Problem], Kernel], problem: Problem) -> Kernel:
+    """The reference keeps the default count, since more threads than cores make it crawl."""
+    default = torch.get_num_threads()
 
-            return on_threads
+    def kernel(*tensors: torch.Tensor | None) -> object:
+        torch.set_num_threads(threads)
+        result = build(problem)(*tensors)
+        torch.set_num_threads(default)
+        return result
 
-        check(build, case)
+    return kernel
 
 
 def test_schedules_that_the_estimate_would_not_pick(monkeypatch: pytest.MonkeyPatch) -> None:

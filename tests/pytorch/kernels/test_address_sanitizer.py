@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.pytorch.kernels import problems
+from uncliff.pytorch.kernels import cpu
 from uncliff.pytorch.kernels.cpu import launch, library
 
 SOURCES = Path(library.__file__).with_name("csrc")
@@ -40,7 +41,8 @@ def test_no_kernel_leaves_its_tensors_or_workspace(tmp_path: Path) -> None:
 
 
 def exercise(path: Path) -> None:
-    launch._KEPT_BYTES_PER_THREAD = 0  # Every call then gets a workspace of exactly the size it asked for.
+    # Every call then gets a workspace of exactly the size it asked for.
+    launch._KEPT_BYTES = launch._KEPT_BYTES_PER_THREAD = 0
     for seed, name in enumerate(library.INSTRUCTION_SETS):
         try:
             forced = library.load(path, name)
@@ -51,6 +53,8 @@ def exercise(path: Path) -> None:
         large = problems.large_cases(seed) if name != "portable" else ()
         for case in itertools.chain(problems.mixed_cases(seed, layers=12), large):
             problems.any_native_kernel(case.problem)(*case.tensors)
+        for case in problems.winograd_cases(seed, layers=6):
+            cpu.winograd_kernel(case.problem)(*case.tensors)
 
 
 if __name__ == "__main__":

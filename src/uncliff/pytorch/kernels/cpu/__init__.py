@@ -5,6 +5,7 @@ from uncliff.pytorch.kernels.cpu.depthwise import depthwise_kernel
 from uncliff.pytorch.kernels.cpu.library import instruction_set, unavailable_reason
 from uncliff.pytorch.kernels.cpu.matrix_product import matmul, matmul_kernel
 from uncliff.pytorch.kernels.cpu.peak import peak_flops_per_second
+from uncliff.pytorch.kernels.cpu.winograd import winograd_kernel
 
 __all__ = [
     "dense_convolution_kernel",
@@ -14,4 +15,5 @@ __all__ = [
     "matmul_kernel",
     "peak_flops_per_second",
     "unavailable_reason",
+    "winograd_kernel",
 ]

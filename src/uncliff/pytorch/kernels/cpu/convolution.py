@@ -13,7 +13,7 @@ from torch import Tensor
 from uncliff.model.problem import Operand, Problem
 from uncliff.pytorch.kernels.cpu import windows
 from uncliff.pytorch.kernels.cpu.contraction import Axis, Contraction, contraction_launcher
-from uncliff.pytorch.kernels.cpu.layer import Compute, Direction, Pass, convolution_kernel
+from uncliff.pytorch.kernels.cpu.layer import Compute, Direction, Pass, convolution_kernel, sum_over_positions
 from uncliff.pytorch.kernels.cpu.staging import Staging
 from uncliff.pytorch.kernels.cpu.windows import Sweep
 from uncliff.pytorch.tensors import Kernel
@@ -23,7 +23,7 @@ _MAX_SWEEPS = 256  # Each is planned and launched on its own.
 
 
 def dense_convolution_kernel(problem: Problem) -> Kernel | None:
-    return convolution_kernel(problem, _plan)
+    return convolution_kernel(problem, plan_direct)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Piece:
     staging: Staging
 
 
-def _plan(each: Pass) -> Compute | None:
+def plan_direct(each: Pass) -> Compute | None:
     if each.geometry.groups > 1 and each.weight.shape[1] == 1:
         return None  # Depthwise: one channel of a group cannot fill a vector.
     pieces = list(_pieces(each))
@@ -149,7 +149,6 @@ def _weight_gradient(each: Pass, pieces: list[_Piece]) -> Compute:
     work = [
         (piece.staging, contraction_launcher(_weight_contraction(each, piece, dtype))) for piece in pieces
     ]
-    all_but_channels = (0, *range(2, len(each.output.shape)))
 
     def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
         sums = torch.zeros_like(weight, dtype=torch.float32) if in_pieces else weight
@@ -159,7 +158,7 @@ def _weight_gradient(each: Pass, pieces: list[_Piece]) -> Compute:
         if in_pieces:
             weight.copy_(sums)
         if bias is not None:
-            torch.sum(output.detach(), all_but_channels, out=bias)
+            sum_over_positions(output, out=bias)
 
     return compute
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_double, c_int64
 from struct import Struct
 
-VERSION = 2
+VERSION = 3
+NOT_FINITE = -1
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 MAX_AXES = 4
 
@@ -13,9 +14,10 @@ MAX_AXES = 4
 CALL = Struct("5P2q")
 
 
-class Depthwise(Structure):
+class Layer(Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("direction", "dtype", "batch", "channels", "multiplier")),
+        *((name, c_int64) for name in ("direction", "dtype", "batch", "in_channels", "out_channels")),
+        ("multiplier", c_int64),
         *((name, c_int64 * 3) for name in ("in_size", "out_size", "kernel", "stride", "padding", "dilation")),
         *((name, c_int64 * 5) for name in ("input_strides", "weight_strides", "output_strides")),
         ("bias_stride", c_int64),
@@ -38,8 +40,8 @@ class Contraction(Structure):
 class Kernels(Structure):
     _fields_ = (
         ("lanes", c_int64),
-        ("panel_columns", c_int64),
         ("depthwise", CFUNCTYPE(c_int64, c_char_p, c_char_p)),
+        ("winograd", CFUNCTYPE(c_int64, c_char_p, c_char_p)),
         ("contract", CFUNCTYPE(c_int64, c_char_p, c_char_p)),
         ("multiply_add", CFUNCTYPE(c_double, c_int64, c_int64)),
     )

@@ -8,16 +8,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from uncliff.pytorch.kernels.cpu.interface import CALL
+from uncliff.pytorch.kernels.cpu.interface import CALL, NOT_FINITE
 
 CPU = torch.device("cpu")
 
-# Takes the addresses of four tensors; 0 stands for an absent one.
-Launch = Callable[[int, int, int, int], None]
+# Takes the addresses of four tensors; 0 stands for an absent one. False means the kernel disowns its result.
+Launch = Callable[[int, int, int, int], bool]
 
 _ALIGNMENT = 64
 # Fresh pages cost more than a small kernel does, so a workspace is kept unless it is unusually large.
-_KEPT_BYTES_PER_THREAD = 8 << 20
+_KEPT_BYTES = 16 << 20
+_KEPT_BYTES_PER_THREAD = 4 << 20
 
 
 class _Workspace:
@@ -37,13 +38,15 @@ _per_thread = _PerThread()
 def launcher(kernel: Callable[[bytes, bytes], int], problem: bytes) -> Launch:
     pack, thread_count = CALL.pack, torch.get_num_threads
 
-    def launch(first: int, second: int, third: int, fourth: int) -> None:
+    def launch(first: int, second: int, third: int, fourth: int) -> bool:
         workspace, threads = _per_thread.workspace, thread_count()
-        while needed_bytes := kernel(
-            problem, pack(first, second, third, fourth, workspace.address, workspace.size_bytes, threads)
-        ):
+        while True:
+            call = pack(first, second, third, fourth, workspace.address, workspace.size_bytes, threads)
+            needed_bytes = kernel(problem, call)
+            if needed_bytes <= 0:
+                return needed_bytes != NOT_FINITE
             workspace = _Workspace(needed_bytes)
-            if needed_bytes <= threads * _KEPT_BYTES_PER_THREAD:
+            if needed_bytes <= _KEPT_BYTES + threads * _KEPT_BYTES_PER_THREAD:
                 _per_thread.workspace = workspace
 
     return launch

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import CONVOLUTION, INPUT_GRADIENT, Operand, Problem
-from uncliff.pytorch.kernels.cpu import operands
+from uncliff.pytorch.kernels.cpu import interface, operands
 from uncliff.pytorch.tensors import Kernel
 
 
@@ -22,7 +23,7 @@ class Direction(IntEnum):
 
 
 # Takes the input, weight, output and bias, and fills the one that the direction names.
-Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], None]
+Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], object]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,41 @@ class Pass:
     weight: Operand
     output: Operand
     bias: Operand | None
+
+    def encode(self, multiplier: int = 1) -> bytes:
+        """As the library's Layer, which always has three spatial axes."""
+        layer = self.geometry
+
+        def spatial(values: tuple[int, ...], absent: int = 1) -> tuple[int, ...]:
+            return (absent,) * (3 - layer.rank) + values
+
+        def strides(operand: Operand) -> tuple[int, ...]:
+            return operand.strides[:2] + spatial(operand.strides[2:], 0)
+
+        encoded = interface.Layer(
+            direction=self.direction,
+            dtype=interface.DTYPE_CODES[self.input.dtype],
+            batch=self.input.shape[0],
+            in_channels=self.input.shape[1],
+            out_channels=self.output.shape[1],
+            multiplier=multiplier,
+            in_size=spatial(self.input.shape[2:]),
+            out_size=spatial(self.output.shape[2:]),
+            kernel=spatial(layer.kernel),
+            stride=spatial(layer.stride),
+            padding=spatial(layer.padding, 0),
+            dilation=spatial(layer.dilation),
+            input_strides=strides(self.input),
+            weight_strides=strides(self.weight),
+            output_strides=strides(self.output),
+            bias_stride=self.bias.strides[0] if self.bias else 0,
+        )
+        return bytes(encoded)
+
+
+def sum_over_positions(gradient: Tensor, out: Tensor | None = None) -> Tensor:
+    """The bias gradient."""
+    return torch.sum(gradient.detach(), (0, *range(2, gradient.dim())), out=out)
 
 
 def convolution_kernel(problem: Problem, plan: Callable[[Pass], Compute | None]) -> Kernel | None:
@@ -144,7 +180,7 @@ def _weight_gradient(
         grad_weight = allocate_weight()
         if layer.transposed:
             compute(read_gradient(grad_output), grad_weight, read_input(input), None)
-            return grad_weight, grad_output.sum((0, *range(2, layer.rank + 2))) if bias else None
+            return grad_weight, sum_over_positions(grad_output) if bias else None
         grad_bias = allocate_bias() if allocate_bias else None
         compute(read_input(input), grad_weight, read_gradient(grad_output), grad_bias)
         return grad_weight, grad_bias

@@ -152,17 +152,17 @@ static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth
         else gather(row_addends, 0, &column);
     }
 
-    Strip strip = {.depth = packs ? tables->packed_depth : tables->left_depth, .depth_count = depth};
+    Strip strip = {.depth = packs ? tables->packed_depth : tables->left_depth, .depth_count = depth, .ahead_by_depth = true};
     for (i64 top = 0; top < rows; top += STRIP_ROWS) {
         for (i64 r = 0; r < STRIP_ROWS; r++) {
             i64 row = lesser(top + r, rows - 1);
             strip.left[r] = packs ? task->packed_left + row * job->left_stride : (float *)left.base + left_rows[row].offset;
+            strip.ahead[r] = packs ? strip.left[r] : (float *)left.base + left_rows[lesser(row + STRIP_ROWS, known_rows - 1)].offset;
             strip.row_addends[r] = row_addends[row];
             if (top + r >= rows) strip.sums[r] = tables->spare_row;
             else if (!task->sums_in_result) strip.sums[r] = sums + row * job->sums_stride;
             else strip.sums[r] = (float *)task->result.base + tables->result_rows[row].offset + tables->result_columns->offset;
         }
-        strip.next_strip = packs ? 0 : left_rows[lesser(top + STRIP_ROWS, known_rows - 1)].offset - left_rows[top].offset;
         for (i64 panel = 0; panel < task->panels; panel++) {
             i64 start = task->panel_starts[panel], vectors = (task->panel_starts[panel + 1] - start) / LANES;
             multiply_panel(&strip, task->packed_right + start * depth, start, column_addends, rows - top, vectors);
@@ -227,9 +227,8 @@ static i64 contract_blocked(const Contraction *problem, const Call *call, i64 th
     const i64 row_bytes = division.columns * sizeof(float), depth = greater(ceil_divide(job.depth, division.parts), 1);
     const i64 depth_blocks = ceil_divide(depth, lesser(RIGHT_BLOCK_BYTES / row_bytes, MAX_BLOCK_DEPTH));
     job.block_depth = round_up(ceil_divide(depth, depth_blocks), LANES);
-    /* An odd number of cache lines spreads the rows over all the sets of a cache. */
-    job.left_stride = (ceil_divide(job.block_depth, LINE_FLOATS) | 1) * LINE_FLOATS;
-    job.sums_stride = (ceil_divide(division.columns, LINE_FLOATS) | 1) * LINE_FLOATS;
+    job.left_stride = staggered(job.block_depth);
+    job.sums_stride = staggered(division.columns);
     job.part_floats = division.parts > 1 ? division.rows * job.sums_stride : 0;
     const i64 kept_rows = job.depth > job.block_depth && division.parts == 1 ? division.rows : GROUP_ROWS;
     reserve(&job.share_bytes, sizeof(Tables));

@@ -160,8 +160,8 @@ static i64 contract_streamed(const Contraction *problem, const Call *call, i64 t
     if (batch < 4 * threads) chunks = round_up(chunks, threads / common_divisor(batch, threads));
     shape.columns = round_up(ceil_divide(columns, chunks), LANES);
     shape.right_stride = (dots ? &problem->columns : &problem->depth)->strides[RIGHT][0];
-    shape.left_stride = (ceil_divide(shape.depth, LINE_FLOATS) | 1) * LINE_FLOATS;
-    shape.sums_stride = (ceil_divide(shape.columns, LINE_FLOATS) | 1) * LINE_FLOATS;
+    shape.left_stride = staggered(shape.depth);
+    shape.sums_stride = staggered(shape.columns);
 
     StreamedJob job = {.problem = problem, .call = call, .shape = shape, .chunks = ceil_divide(columns, shape.columns)};
     job.steps_at = reserve(&job.share_bytes, greater(shape.depth, shape.columns) * sizeof(Step));

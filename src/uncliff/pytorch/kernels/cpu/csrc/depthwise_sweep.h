@@ -10,7 +10,7 @@ typedef struct {
     i64 taps, tap_spacing, weight, weight_step;
 } Sweep;
 
-static Sweep plan_sweep(const Depthwise *layer, int axis, const Box *target, const Box *source, i64 phase) {
+static Sweep plan_sweep(const Layer *layer, int axis, const Box *target, const Box *source, i64 phase) {
     i64 stride = layer->stride[axis], dilation = layer->dilation[axis], last = layer->kernel[axis] - 1;
     if (layer->direction != INPUT_GRADIENT) {
         i64 start = target->first[axis] * stride - layer->padding[axis] - source->first[axis];
@@ -45,7 +45,11 @@ typedef struct {
 INLINE void slide(Vector *sums, const float *source, const float *filter, i64 filter_step, const int positions,
                   const int taps) {
     Vector weights[SPAN];
-    UNROLL for (int t = 0; t < taps; t++) weights[t] = load(filter + t * filter_step);
+    FORGET_ORIGIN(source);
+    UNROLL for (int t = 0; t < taps; t++, filter += filter_step) {
+        FORGET_ORIGIN(filter);
+        weights[t] = load(filter);
+    }
     UNROLL for (int i = 0; i < positions + taps - 1; i++) {
         Vector value = load(source + i * LANES);
         UNROLL for (int t = 0; t < taps; t++)
@@ -58,12 +62,13 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
                             const int positions, const bool adjacent) {
     const i64 taps = row->taps[WIDTH], filter_step = row->filter_steps[WIDTH];
     Vector sums[2 * SPAN];
-    look_ahead(row->source_ahead, positions);
     UNROLL for (int i = 0; i < positions; i++) sums[i] = broadcast(0);
     for (i64 depth = 0; depth < row->taps[DEPTH]; depth++) {
         const float *source = row->source + first * row->position_step + depth * row->source_steps[DEPTH];
         const float *filter = row->filter + depth * row->filter_steps[DEPTH];
         for (i64 height = 0; height < row->taps[HEIGHT]; height++) {
+            look_ahead(row->source_ahead, positions / SPAN + 1);
+            look_ahead(row->target_ahead, positions / SPAN + 1);
             i64 t = 0;
             for (; adjacent && t + SPAN <= taps; t += SPAN)
                 slide(sums, source + t * LANES, filter + t * filter_step, filter_step, positions, SPAN);
@@ -72,6 +77,7 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
             for (; t < taps; t++) {
                 Vector weight = load(filter + t * filter_step);
                 const float *values = source + t * row->source_steps[WIDTH];
+                FORGET_ORIGIN(values);
                 UNROLL for (int i = 0; i < positions; i++)
                     sums[i] = multiply_add(load(values + i * (adjacent ? LANES : row->position_step)), weight, sums[i]);
             }
@@ -79,7 +85,6 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
             filter += row->filter_steps[HEIGHT];
         }
     }
-    look_ahead(row->target_ahead, positions);
     const i64 target_step = row->target_step;
     target += first * target_step;
     UNROLL for (int i = 0; i < positions; i++) {
@@ -157,7 +162,7 @@ static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], Tile *source
     }
 }
 
-static void sweep_tile(const Depthwise *layer, Tile *source, Tile *target, const float *filter,
+static void sweep_tile(const Layer *layer, Tile *source, Tile *target, const float *filter,
                        const float *bias) {
     const Box *from = &source->place.box, *to = &target->place.box;
     i64 phases[3];
@@ -198,7 +203,7 @@ static void read_filters(const void *context, i64 first, i64 end, i64 share) {
 static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
     const SweepJob *job = context;
     const Tiling *tiling = &job->tiling;
-    const Depthwise *layer = tiling->layer;
+    const Layer *layer = tiling->layer;
     const bool forward = layer->direction == FORWARD;
     char *workspace = job->shares + share * job->share_bytes;
     Step *steps = (Step *)(workspace + job->steps_at);
@@ -229,7 +234,7 @@ static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
     }
 }
 
-static i64 depthwise_sweep(const Depthwise *layer, const Call *call) {
+static i64 depthwise_sweep(const Layer *layer, const Call *call) {
     SweepJob job = {.tiling = plan_tiles(layer, call), .call = call};
     const Tiling *tiling = &job.tiling;
     job.slack_vectors = SPAN * layer->stride[WIDTH];

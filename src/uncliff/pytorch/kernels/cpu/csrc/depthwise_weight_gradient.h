@@ -14,10 +14,12 @@ INLINE void correlate_taps(const Band *band, i64 first_tap, float *filter, const
     for (i64 row = 0; row < band->rows; row++, gradient += width * LANES, input += band->input_row_step) {
         i64 at = 0;
         for (; adjacent && at + SPAN <= width; at += SPAN) {
+            const float *window = input + at * LANES;
             Vector gradients[SPAN];
+            FORGET_ORIGIN(window);
             UNROLL for (int i = 0; i < SPAN; i++) gradients[i] = load(gradient + (at + i) * LANES);
             UNROLL for (int i = 0; i < SPAN + taps - 1; i++) {
-                Vector value = load(input + (at + i) * LANES);
+                Vector value = load(window + i * LANES);
                 UNROLL for (int t = 0; t < taps; t++)
                     if (i >= t && i - t < SPAN) sums[t] = multiply_add(value, gradients[i - t], sums[t]);
             }
@@ -53,7 +55,7 @@ OUTLINE void correlate_band(const Band *band, i64 taps, float *filter) {
 /* A band of about this many positions stays in the first-level cache for all of its taps. */
 #define BAND_POSITIONS 112
 
-static void correlate_tile(const Depthwise *layer, Tile *input, Tile *gradient, float *filter) {
+static void correlate_tile(const Layer *layer, Tile *input, Tile *gradient, float *filter) {
     const Box *from = &input->place.box, *to = &gradient->place.box;
     const Sweep deep = plan_sweep(layer, DEPTH, to, from, 0), down = plan_sweep(layer, HEIGHT, to, from, 0);
     const i64 input_row = from->size[WIDTH] * LANES, band_rows = ceil_divide(BAND_POSITIONS, to->size[WIDTH]);
@@ -83,13 +85,13 @@ static void correlate_tile(const Depthwise *layer, Tile *input, Tile *gradient, 
     }
 }
 
-static void sum_vectors(float *to, const float *values, i64 count) {
+static void accumulate_vectors(float *to, const float *values, i64 count) {
     Vector sums[4] = {broadcast(0), broadcast(0), broadcast(0), broadcast(0)};
     i64 at = 0;
     for (; at + 4 <= count; at += 4)
         UNROLL for (int i = 0; i < 4; i++) sums[i] = add(sums[i], load(values + (at + i) * LANES));
     for (; at < count; at++) sums[0] = add(sums[0], load(values + at * LANES));
-    store(to, add(add(sums[0], sums[1]), add(sums[2], sums[3])));
+    store(to, add(load(to), add(add(sums[0], sums[1]), add(sums[2], sums[3]))));
 }
 
 /* When there are too few filters to share out, each is summed in several parts. */
@@ -104,7 +106,7 @@ typedef struct {
 static void correlate_tiles(const void *context, i64 first, i64 end, i64 share) {
     const WeightGradientJob *job = context;
     const Tiling *tiling = &job->tiling;
-    const Depthwise *layer = tiling->layer;
+    const Layer *layer = tiling->layer;
     const i64 floats = filter_floats(tiling), tiles = layer->batch * tiling->tiles;
     char *workspace = job->shares + share * job->share_bytes;
     Step *steps = (Step *)(workspace + job->steps_at);
@@ -126,11 +128,13 @@ static void correlate_tiles(const void *context, i64 first, i64 end, i64 share) 
                 read_tile(gradient.values, &tiling->target, &gradient.place, steps);
                 input.ahead = next_channels(&tiling->source, &input.place);
                 gradient.ahead = next_channels(&tiling->target, &gradient.place);
-                /* Summing each tile apart keeps the rounding error of long sums small. */
-                memset(of_tile, 0, floats * sizeof(float));
-                correlate_tile(layer, &input, &gradient, of_tile);
-                if (job->call->tensors[BIAS]) sum_vectors(of_tile + floats - LANES, gradient.values, volume(box.size));
-                add_vectors(job->sums + (base + index) * floats, of_tile, floats);
+                /* Summing a large tile apart keeps the rounding error of long sums small. */
+                const bool apart = volume(box.size) > 2 * BAND_POSITIONS;
+                float *total = job->sums + (base + index) * floats, *filter = apart ? of_tile : total;
+                if (apart) memset(of_tile, 0, floats * sizeof(float));
+                correlate_tile(layer, &input, &gradient, filter);
+                if (job->call->tensors[BIAS]) accumulate_vectors(filter + floats - LANES, gradient.values, volume(box.size));
+                if (apart) add_vectors(total, of_tile, floats);
             }
         }
     }
@@ -148,7 +152,7 @@ static void write_filters(const void *context, i64 first, i64 end, i64 share) {
     }
 }
 
-static i64 depthwise_weight_gradient(const Depthwise *layer, const Call *call) {
+static i64 depthwise_weight_gradient(const Layer *layer, const Call *call) {
     WeightGradientJob job = {.tiling = plan_tiles(layer, call), .call = call};
     const Tiling *tiling = &job.tiling;
     const i64 threads = tiling->threads, filter_bytes = filter_floats(tiling) * sizeof(float);

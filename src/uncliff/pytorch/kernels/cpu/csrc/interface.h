@@ -6,7 +6,10 @@
 
 #include <stdint.h>
 
-#define INTERFACE_VERSION 2
+#define INTERFACE_VERSION 3
+
+/* Winograd's transforms mix neighbours, so they disown a result with a NaN or an infinity in it. */
+#define NOT_FINITE (-1)
 
 typedef int64_t i64;
 
@@ -25,10 +28,11 @@ enum { INPUT, WEIGHT, OUTPUT, BIAS };
 enum { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };
 
 typedef struct {
-    i64 direction, dtype, batch, channels, multiplier;
+    i64 direction, dtype, batch, in_channels, out_channels;
+    i64 multiplier; /* Output channels for each input channel if depthwise, and otherwise 1. */
     i64 in_size[3], out_size[3], kernel[3], stride[3], padding[3], dilation[3];
     i64 input_strides[5], weight_strides[5], output_strides[5], bias_stride;
-} Depthwise;
+} Layer;
 
 /* result[batch, row, column] = addend[batch, row, column]
  *                            + sum over depth of left[batch, row, depth] * right[batch, depth, column]
@@ -47,8 +51,9 @@ typedef struct {
 } Contraction;
 
 typedef struct {
-    i64 lanes, panel_columns;
-    i64 (*depthwise)(const Depthwise *, const Call *);
+    i64 lanes;
+    i64 (*depthwise)(const Layer *, const Call *);
+    i64 (*winograd)(const Layer *, const Call *);
     i64 (*contract)(const Contraction *, const Call *);
     double (*multiply_add)(i64 rounds, i64 threads);
 } Kernels;

@@ -5,10 +5,14 @@
  * the first lanes, and loading leaves the others zero. */
 #include "threads.h"
 
+#define LINE_FLOATS (CACHE_LINE / (int)sizeof(float))
 #define VECTOR_BYTES (LANES * (i64)sizeof(float))
 
 /* Waking the team costs more than it saves on less work than this, counted in multiply-adds. */
 static i64 threads_for(double work, const Call *call) { return work < 1e5 ? 1 : call->threads; }
+
+/* Rows an odd number of cache lines apart spread over all the sets of a cache. */
+static i64 staggered(i64 floats) { return (ceil_divide(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
 static void add_vectors(float *to, const float *from, i64 floats) {
     for (i64 i = 0; i < floats; i += LANES) store(to + i, add(load(to + i), load(from + i)));
@@ -16,6 +20,7 @@ static void add_vectors(float *to, const float *from, i64 floats) {
 
 #include "blocks.h"
 #include "peak.h"
+#include "tiles.h"
 
 #include "depthwise_tiles.h"
 #include "depthwise_sweep.h"
@@ -26,9 +31,19 @@ static void add_vectors(float *to, const float *from, i64 floats) {
 #include "contraction_blocked.h"
 #include "contraction_streamed.h"
 
-static i64 depthwise(const Depthwise *layer, const Call *call) {
+#include "winograd_transforms.h"
+#include "winograd_tiles.h"
+#include "winograd_mapping.h"
+#include "winograd_weight_gradient.h"
+
+static i64 depthwise(const Layer *layer, const Call *call) {
     if (layer->direction == WEIGHT_GRADIENT) return depthwise_weight_gradient(layer, call);
     return depthwise_sweep(layer, call);
+}
+
+static i64 winograd(const Layer *layer, const Call *call) {
+    if (layer->direction == WEIGHT_GRADIENT) return winograd_weight_gradient(layer, call);
+    return winograd_mapping(layer, call);
 }
 
 static i64 contract(const Contraction *problem, const Call *call) {
@@ -41,4 +56,4 @@ static i64 contract(const Contraction *problem, const Call *call) {
     return contract_blocked(problem, call, threads);
 }
 
-const Kernels KERNELS = {LANES, PANEL_COLUMNS, depthwise, contract, multiply_add_in_registers};
+const Kernels KERNELS = {LANES, depthwise, winograd, contract, multiply_add_in_registers};

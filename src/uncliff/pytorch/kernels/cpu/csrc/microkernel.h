@@ -6,7 +6,6 @@
 #define STRIP_ROWS 6
 #define PANEL_VECTORS (REGISTERS / 8)
 #define PANEL_COLUMNS (PANEL_VECTORS * LANES)
-#define LINE_FLOATS (CACHE_LINE / (int)sizeof(float))
 
 typedef struct {
     const float *left[STRIP_ROWS];
@@ -14,7 +13,9 @@ typedef struct {
     float row_addends[STRIP_ROWS];
     const Step *depth;
     i64 depth_count;
-    i64 next_strip; /* From these rows of the left factor to the ones worth prefetching. */
+    /* Rows to prefetch meanwhile: at the offsets of the depth, or else `depth_count` floats in a row. */
+    const float *ahead[STRIP_ROWS];
+    bool ahead_by_depth;
 } Strip;
 
 /* Stores the products plus `column_addends` or, without those, adds the products to the sums. */
@@ -32,7 +33,9 @@ INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, co
     const Step *step = strip->depth, *const end = step + strip->depth_count;
     while (step < end) {
         const Step *const pause = step + lesser(end - step, LINE_FLOATS);
-        UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(left[r] + step->offset + strip->next_strip);
+        const i64 along = strip->ahead_by_depth ? step->offset : step - strip->depth;
+        FORGET_ORIGIN(strip);
+        UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + along);
         do {
             const i64 offset = step->offset;
             Vector right[PANEL_VECTORS];

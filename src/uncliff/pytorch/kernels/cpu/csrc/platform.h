@@ -47,6 +47,14 @@
 #define UNROLL
 #endif
 
+/* Hides where a pointer came from. Otherwise gcc carries loaded vectors from one pass of a loop to
+ * the next, and runs out of registers. */
+#ifdef __GNUC__
+#define FORGET_ORIGIN(pointer) __asm__("" : "+r"(pointer))
+#else
+#define FORGET_ORIGIN(pointer) (void)0
+#endif
+
 #define CACHE_LINE 64
 
 static inline i64 lesser(i64 a, i64 b) { return a < b ? a : b; }

@@ -1,0 +1,47 @@
+"""3x3 convolution by Winograd's method, all three passes."""
+
+from __future__ import annotations
+
+import functools
+
+from torch import Tensor
+
+from uncliff.model.problem import Problem
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.convolution import plan_direct
+from uncliff.pytorch.kernels.cpu.launch import launcher
+from uncliff.pytorch.kernels.cpu.layer import Compute, Direction, Pass, convolution_kernel, sum_over_positions
+from uncliff.pytorch.tensors import Kernel
+
+_MIN_CHANNELS = 16  # With fewer, the transforms cost more than they save.
+_MAX_WEIGHTS = 1 << 22  # Transformed, they take 16 bytes each.
+
+
+def winograd_kernel(problem: Problem) -> Kernel | None:
+    return convolution_kernel(problem, _plan)
+
+
+def _plan(each: Pass) -> Compute | None:
+    layer = each.geometry
+    if (layer.kernel, layer.stride, layer.dilation, layer.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return None
+    if layer.batch == 0 or min(each.weight.shape[:2]) < _MIN_CHANNELS or each.weight.elements > _MAX_WEIGHTS:
+        return None
+    # A tap that meets only padding has a gradient of exactly zero, which rounding would blur.
+    if min(*each.input.shape[2:], *each.output.shape[2:]) < 3 or max(layer.padding) > 2:
+        return None
+    launch = launcher(library.current().kernels.winograd, each.encode())
+    direct = functools.cache(lambda: plan_direct(each))
+
+    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
+        if not launch(
+            input.data_ptr(), weight.data_ptr(), output.data_ptr(), 0 if bias is None else bias.data_ptr()
+        ):
+            # Only the direct method confines a NaN or an infinity to the results that depend on it.
+            recompute = direct()
+            assert recompute is not None
+            recompute(input, weight, output, bias)
+        elif bias is not None and each.direction is Direction.WEIGHT_GRADIENT:
+            sum_over_positions(output, out=bias)
+
+    return compute
