@@ -33,9 +33,12 @@ INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, co
     const Step *step = strip->depth, *const end = step + strip->depth_count;
     while (step < end) {
         const Step *const pause = step + lesser(end - step, LINE_FLOATS);
-        const i64 along = strip->ahead_by_depth ? step->offset : step - strip->depth;
         FORGET_ORIGIN(strip);
-        UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + along);
+        /* A different step for each row: in a convolution, neighbouring rows share their cache lines. */
+        if (strip->ahead_by_depth && pause - step == LINE_FLOATS)
+            UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + step[3 * r].offset);
+        else if (!strip->ahead_by_depth)
+            UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + (step - strip->depth));
         do {
             const i64 offset = step->offset;
             Vector right[PANEL_VECTORS];
