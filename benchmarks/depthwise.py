@@ -68,7 +68,9 @@ def main() -> None:
     if reason := cpu.unavailable_reason():
         parser.exit(2, f"{reason}\n")
 
-    peak, bandwidth = cpu.peak_flops_per_second(), copy_bytes_per_second()
+    # Two seconds of this also let the system spread PyTorch's new threads over the cores.
+    peak = max(cpu.peak_flops_per_second() for _ in range(40))
+    bandwidth = copy_bytes_per_second()
     print(f"{cpu.instruction_set()}, {torch.get_num_threads()} threads, {args.dtype}, ", end="")
     print(f"peak {peak / 1e9:.0f} GFLOP/s, copy {bandwidth / 1e9:.1f} GB/s")
     for layout, memory_format in LAYOUTS.items():

@@ -193,7 +193,7 @@ def winograd_cases(seed: int, layers: int) -> Iterator[Case]:
         yield from convolution_cases(
             rng,
             batch=batch,
-            channels=(rng.choice((16, 19, 53)), rng.choice((16, 35, 70))),
+            channels=(rng.choice((1, 16, 19, 53)), rng.choice((3, 16, 35, 70))),
             groups=1,
             size=size,
             kernel=(3, 3),

@@ -60,6 +60,12 @@ def test_a_kernel_takes_other_strides_than_it_was_built_for() -> None:
     torch.testing.assert_close(kernel(left.T.contiguous().T, right), left @ right)
 
 
+def test_a_kernel_built_for_an_expanded_tensor_refuses_a_full_one() -> None:
+    left, right = torch.randn(1, 9).expand(8, 9), torch.randn(9, 10)
+    with pytest.raises(ValueError, match="overlapping strides"):
+        cpu.matmul_kernel(Case("mm", (left, right), {}).problem)(torch.randn(8, 9), right)
+
+
 def test_a_workspace_that_cannot_be_allocated_raises() -> None:
     with pytest.raises(MemoryError):
         launch.launcher(lambda problem, call: 1 << 62, b"")(0, 0, 0, 0)

@@ -9,5 +9,7 @@ CANDIDATES = (
         title="native direct convolution",
         reason="PyTorch unfolds or reorders this layer's tensors on every call, or has no fast kernel for it",
         build=dense_convolution_kernel,
+        order=2,
+        also_in_float32=False,
     ),
 )

@@ -9,5 +9,7 @@ CANDIDATES = (
         title="native depthwise kernel",
         reason="PyTorch has no direct kernel for this depthwise layer, or converts its layout on every call",
         build=depthwise_kernel,
+        order=1,
+        also_in_float32=False,
     ),
 )

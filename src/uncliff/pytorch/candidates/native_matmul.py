@@ -9,5 +9,7 @@ CANDIDATES = (
         title="native matrix product",
         reason="PyTorch's matrix library is not tuned for this shape and dtype on this CPU",
         build=matmul_kernel,
+        order=2,
+        also_in_float32=False,
     ),
 )

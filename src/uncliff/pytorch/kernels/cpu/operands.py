@@ -73,11 +73,14 @@ def reader(operand: Operand) -> Callable[[Tensor], Tensor]:
 
 
 def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """A conversion of dtype packs the gaps and repeats that the planned strides may have."""
     axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if not tensor.is_neg() and all(size <= 1 or actual == planned for size, actual, planned in axes):
         return tensor
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=CPU)
-    stored = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[stored] = tensor[stored]
-    return copy
+    extent = 1
+    for stride, size in sorted((planned, size) for size, _, planned in axes if size > 1):
+        if stride < extent:
+            raise ValueError(
+                f"This kernel was built for the overlapping strides {strides}, not {tensor.stride()}"
+            )
+        extent += stride * (size - 1)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=CPU).copy_(tensor)

@@ -13,7 +13,6 @@ from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.kernels.cpu.layer import Compute, Direction, Pass, convolution_kernel, sum_over_positions
 from uncliff.pytorch.tensors import Kernel
 
-_MIN_CHANNELS = 16  # With fewer, the transforms cost more than they save.
 _MAX_WEIGHTS = 1 << 22  # Transformed, they take 16 bytes each.
 
 
@@ -25,7 +24,7 @@ def _plan(each: Pass) -> Compute | None:
     layer = each.geometry
     if (layer.kernel, layer.stride, layer.dilation, layer.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return None
-    if layer.batch == 0 or min(each.weight.shape[:2]) < _MIN_CHANNELS or each.weight.elements > _MAX_WEIGHTS:
+    if layer.batch == 0 or each.weight.elements > _MAX_WEIGHTS:
         return None
     # A tap that meets only padding has a gradient of exactly zero, which rounding would blur.
     if min(*each.input.shape[2:], *each.output.shape[2:]) < 3 or max(layer.padding) > 2:

@@ -68,7 +68,9 @@ INLINE void gather_vectors(float *to, i64 stride, Block block, const int vectors
     const char *base = element(block.base, dtype, block.columns[0].offset);
     for (i64 r = 0; r < block.row_count; r++, to += stride) {
         const char *row = element(base, dtype, block.rows[r].offset);
-        UNROLL for (int c = 0; c < vectors * LANES; c += LANES) store(to + c, load_as(element(row, dtype, c), dtype));
+        UNROLL
+        for (int c = 0; c < vectors * LANES; c += LANES)
+            store(to + c, load_as(element(row, dtype, c), dtype));
     }
 }
 
@@ -76,7 +78,8 @@ INLINE void gather_contiguous(float *to, i64 stride, Block block, const i64 dtyp
     const char *base = element(block.base, dtype, block.columns[0].offset);
     for (i64 r = 0, count = block.column_count; r < block.row_count; r++, to += stride) {
         const char *row = element(base, dtype, block.rows[r].offset);
-        const char *ahead = element(base, dtype, block.rows[lesser(r + ROWS_AHEAD, block.row_count - 1)].offset);
+        const char *ahead =
+            element(base, dtype, block.rows[lesser(r + ROWS_AHEAD, block.row_count - 1)].offset);
         i64 c = 0;
         for (; c + LANES <= count; c += LANES) {
             PREFETCH_FAR(element(ahead, dtype, c));
@@ -93,7 +96,8 @@ INLINE void gather_runs(float *to, i64 stride, Block block, const i64 dtype) {
         const i64 room = lesser(LANES, round_up(block.column_count, LANES) - c);
         run = vector_run(block.columns, c, block.column_count);
         for (i64 r = 0; r < block.row_count; r++)
-            store_first(to + r * stride + c, FLOAT32, room, load_first(element(base, dtype, block.rows[r].offset), dtype, run));
+            store_first(to + r * stride + c, FLOAT32, room,
+                        load_first(element(base, dtype, block.rows[r].offset), dtype, run));
     }
 }
 
@@ -113,17 +117,24 @@ INLINE void gather_transposing(float *to, i64 stride, Block block, const i64 dty
             Vector v[LANES];
             run = vector_run(block.rows, r, block.row_count);
             if (run == LANES && columns >= LANES) {
-                UNROLL for (int i = 0; i < LANES; i++) v[i] = load_as(element(row, dtype, block.columns[c + i].offset), dtype);
+                UNROLL
+                for (int i = 0; i < LANES; i++)
+                    v[i] = load_as(element(row, dtype, block.columns[c + i].offset), dtype);
                 transpose(v);
-                UNROLL for (int i = 0; i < LANES; i++) store(to + (r + i) * stride + c, v[i]);
+                UNROLL
+                for (int i = 0; i < LANES; i++) store(to + (r + i) * stride + c, v[i]);
                 continue;
             }
-            UNROLL for (int i = 0; i < LANES; i++) {
-                if (i < columns) v[i] = load_first(element(row, dtype, block.columns[c + i].offset), dtype, run);
+            UNROLL
+            for (int i = 0; i < LANES; i++) {
+                if (i < columns)
+                    v[i] = load_first(element(row, dtype, block.columns[c + i].offset), dtype, run);
                 else v[i] = broadcast(0);
             }
             transpose(v);
-            UNROLL for (int i = 0; i < LANES; i++) if (i < run) store(to + (r + i) * stride + c, v[i]);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                if (i < run) store(to + (r + i) * stride + c, v[i]);
         }
     }
 }
@@ -184,10 +195,13 @@ INLINE void scatter_transposing(Block block, const float *from, i64 stride, cons
             char *row = element(block.base, dtype, block.rows[r].offset);
             Vector v[LANES];
             run = vector_run(block.rows, r, block.row_count);
-            UNROLL for (int i = 0; i < LANES; i++) v[i] = i < run ? load(from + (r + i) * stride + c) : broadcast(0);
+            UNROLL
+            for (int i = 0; i < LANES; i++) v[i] = i < run ? load(from + (r + i) * stride + c) : broadcast(0);
             transpose(v);
-            UNROLL for (int i = 0; i < LANES; i++)
-                if (i < columns) store_first(element(row, dtype, block.columns[c + i].offset), dtype, run, v[i]);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                if (i < columns)
+                    store_first(element(row, dtype, block.columns[c + i].offset), dtype, run, v[i]);
         }
     }
 }

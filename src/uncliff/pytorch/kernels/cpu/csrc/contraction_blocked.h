@@ -28,7 +28,8 @@ typedef struct {
 typedef struct {
     Step left_rows[GROUP_ROWS + STRIP_ROWS], result_rows[GROUP_ROWS], addend_rows[GROUP_ROWS];
     Step left_depth[MAX_BLOCK_DEPTH], right_depth[MAX_BLOCK_DEPTH], packed_depth[MAX_BLOCK_DEPTH];
-    Step right_columns[MAX_BLOCK_COLUMNS], result_columns[MAX_BLOCK_COLUMNS], addend_columns[MAX_BLOCK_COLUMNS];
+    Step right_columns[MAX_BLOCK_COLUMNS], result_columns[MAX_BLOCK_COLUMNS],
+        addend_columns[MAX_BLOCK_COLUMNS];
     float column_addends[MAX_BLOCK_COLUMNS], spare_row[MAX_BLOCK_COLUMNS];
 } Tables;
 
@@ -43,7 +44,8 @@ typedef struct {
 
 static Division divide_into(const BlockedJob *job, i64 row_ways, i64 column_ways, i64 parts) {
     i64 rows = ceil_divide(job->rows, round_up(ceil_divide(job->rows, MAX_BLOCK_ROWS), row_ways));
-    i64 columns = ceil_divide(job->columns, round_up(ceil_divide(job->columns, MAX_BLOCK_COLUMNS), column_ways));
+    i64 columns =
+        ceil_divide(job->columns, round_up(ceil_divide(job->columns, MAX_BLOCK_COLUMNS), column_ways));
     Division division = {.rows = round_up(rows, STRIP_ROWS),
                          .columns = round_up(columns, columns > 2 * PANEL_COLUMNS ? PANEL_COLUMNS : LANES),
                          .parts = parts};
@@ -68,7 +70,8 @@ static Division divide_among(const BlockedJob *job, i64 threads) {
         for (i64 ways = threads / parts, row_ways = 1; threads % parts == 0 && row_ways <= ways; row_ways++) {
             if (ways % row_ways) continue;
             Division other = divide_into(job, row_ways, ways / row_ways, parts);
-            if (busiest_thread_cost(job, &other, threads) < busiest_thread_cost(job, &best, threads)) best = other;
+            if (busiest_thread_cost(job, &other, threads) < busiest_thread_cost(job, &best, threads))
+                best = other;
         }
     }
     return best;
@@ -96,7 +99,8 @@ static BlockTask open_block(const BlockedJob *job, i64 block, i64 share) {
     /* Panels of nearly equal width, since a narrow one cannot keep the arithmetic units busy. */
     i64 vectors = ceil_divide(task.columns, LANES);
     task.panels = ceil_divide(vectors, PANEL_VECTORS);
-    for (i64 panel = 0; panel <= task.panels; panel++) task.panel_starts[panel] = vectors * panel / task.panels * LANES;
+    for (i64 panel = 0; panel <= task.panels; panel++)
+        task.panel_starts[panel] = vectors * panel / task.panels * LANES;
     return task;
 }
 
@@ -152,20 +156,28 @@ static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth
         else gather(row_addends, 0, &column);
     }
 
-    Strip strip = {.depth = packs ? tables->packed_depth : tables->left_depth, .depth_count = depth, .ahead_by_depth = true};
+    Strip strip = {.depth = packs ? tables->packed_depth : tables->left_depth,
+                   .depth_count = depth,
+                   .ahead_by_depth = true};
     for (i64 top = 0; top < rows; top += STRIP_ROWS) {
         for (i64 r = 0; r < STRIP_ROWS; r++) {
             i64 row = lesser(top + r, rows - 1);
-            strip.left[r] = packs ? task->packed_left + row * job->left_stride : (float *)left.base + left_rows[row].offset;
-            strip.ahead[r] = packs ? strip.left[r] : (float *)left.base + left_rows[lesser(row + STRIP_ROWS, known_rows - 1)].offset;
+            strip.left[r] = packs ? task->packed_left + row * job->left_stride
+                                  : (float *)left.base + left_rows[row].offset;
+            strip.ahead[r] =
+                packs ? strip.left[r]
+                      : (float *)left.base + left_rows[lesser(row + STRIP_ROWS, known_rows - 1)].offset;
             strip.row_addends[r] = row_addends[row];
             if (top + r >= rows) strip.sums[r] = tables->spare_row;
             else if (!task->sums_in_result) strip.sums[r] = sums + row * job->sums_stride;
-            else strip.sums[r] = (float *)task->result.base + tables->result_rows[row].offset + tables->result_columns->offset;
+            else
+                strip.sums[r] = (float *)task->result.base + tables->result_rows[row].offset +
+                                tables->result_columns->offset;
         }
         for (i64 panel = 0; panel < task->panels; panel++) {
             i64 start = task->panel_starts[panel], vectors = (task->panel_starts[panel + 1] - start) / LANES;
-            multiply_panel(&strip, task->packed_right + start * depth, start, column_addends, rows - top, vectors);
+            multiply_panel(&strip, task->packed_right + start * depth, start, column_addends, rows - top,
+                           vectors);
         }
     }
     Block result = block_of(task->result, tables->result_rows, rows, tables->result_columns, task->columns);
@@ -179,7 +191,8 @@ static void multiply_blocks(const void *context, i64 first, i64 end, i64 share) 
     for (i64 index = first; index < end; index++) {
         BlockTask task = open_block(job, index / parts, share);
         Tables *tables = task.tables;
-        const i64 part = index % parts, begin = job->depth * part / parts, stop = job->depth * (part + 1) / parts;
+        const i64 part = index % parts, begin = job->depth * part / parts,
+                  stop = job->depth * (part + 1) / parts;
         if (part) task.addend.base = NULL;
         if (parts > 1) task.sums = job->part_sums + index * job->part_floats;
         prepare_addend(&task);
@@ -210,7 +223,8 @@ static void merge_parts(const void *context, i64 first, i64 end, i64 share) {
         for (i64 part = 1; part < parts; part++)
             for (i64 at = 0; at < rows * job->sums_stride; at += job->sums_stride)
                 add_vectors(sums + at, sums + at + part * job->part_floats, task.columns);
-        const Step *steps = index_steps(task.tables->result_rows, &job->problem->rows, RESULT, task.first_row + top, rows);
+        const Step *steps =
+            index_steps(task.tables->result_rows, &job->problem->rows, RESULT, task.first_row + top, rows);
         Block result = block_of(task.result, steps, rows, task.tables->result_columns, task.columns);
         scatter(&result, sums, job->sums_stride);
     }
@@ -224,7 +238,8 @@ static i64 contract_blocked(const Contraction *problem, const Call *call, i64 th
                       .columns = index_size(&problem->columns),
                       .depth = index_size(&problem->depth)};
     const Division division = job.division = divide_among(&job, threads);
-    const i64 row_bytes = division.columns * sizeof(float), depth = greater(ceil_divide(job.depth, division.parts), 1);
+    const i64 row_bytes = division.columns * sizeof(float),
+              depth = greater(ceil_divide(job.depth, division.parts), 1);
     const i64 depth_blocks = ceil_divide(depth, lesser(RIGHT_BLOCK_BYTES / row_bytes, MAX_BLOCK_DEPTH));
     job.block_depth = round_up(ceil_divide(depth, depth_blocks), LANES);
     job.left_stride = staggered(job.block_depth);
@@ -244,6 +259,7 @@ static i64 contract_blocked(const Contraction *problem, const Call *call, i64 th
 
     run_tasks(multiply_blocks, &job, division.tasks, threads);
     if (division.parts > 1)
-        run_tasks(merge_parts, &job, division.tasks / division.parts * ceil_divide(division.rows, GROUP_ROWS), threads);
+        run_tasks(merge_parts, &job, division.tasks / division.parts * ceil_divide(division.rows, GROUP_ROWS),
+                  threads);
     return 0;
 }

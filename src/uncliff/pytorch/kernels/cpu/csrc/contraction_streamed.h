@@ -18,39 +18,51 @@ typedef struct {
 
 INLINE void dot_step(Vector sums[DOT_ROWS][DOT_COLUMNS], const float *left, i64 left_stride,
                      const Vector right[DOT_COLUMNS], const int rows) {
-    UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
         Vector values = load(left + r * left_stride);
-        UNROLL for (int c = 0; c < DOT_COLUMNS; c++) sums[r][c] = multiply_add(values, right[c], sums[r][c]);
+        UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++) sums[r][c] = multiply_add(values, right[c], sums[r][c]);
     }
 }
 
 INLINE void dot_tile(const Chunk *chunk, i64 top, i64 column, const int rows, const i64 dtype) {
-    const i64 depth = chunk->depth, left_stride = chunk->left_stride, passes = ceil_divide(chunk->rows, DOT_ROWS);
+    const i64 depth = chunk->depth, left_stride = chunk->left_stride,
+              passes = ceil_divide(chunk->rows, DOT_ROWS);
     const float *left = chunk->left + top * left_stride;
     const char *columns[DOT_COLUMNS], *ahead[DOT_COLUMNS];
     Vector sums[DOT_ROWS][DOT_COLUMNS], right[DOT_COLUMNS];
-    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) {
-        columns[c] = element(chunk->right, dtype, lesser(column + c, chunk->columns - 1) * chunk->right_stride);
+    UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++) {
+        columns[c] =
+            element(chunk->right, dtype, lesser(column + c, chunk->columns - 1) * chunk->right_stride);
         /* The passes over these columns share the fetching of the next ones, so memory never idles. */
         bool fetches = c * passes / DOT_COLUMNS == top / DOT_ROWS;
         ahead[c] = element(columns[c], dtype, fetches ? DOT_COLUMNS * chunk->right_stride : 0);
-        UNROLL for (int r = 0; r < rows; r++) sums[r][c] = broadcast(0);
+        UNROLL
+        for (int r = 0; r < rows; r++) sums[r][c] = broadcast(0);
     }
     i64 at = 0;
     for (; at + LANES <= depth; at += LANES) {
-        UNROLL for (int c = 0; c < DOT_COLUMNS; c++) {
+        UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++) {
             PREFETCH_FAR(element(ahead[c], dtype, at));
             right[c] = load_as(element(columns[c], dtype, at), dtype);
         }
         dot_step(sums, left + at, left_stride, right, rows);
     }
     if (at < depth) {
-        UNROLL for (int c = 0; c < DOT_COLUMNS; c++) right[c] = load_first(element(columns[c], dtype, at), dtype, depth - at);
+        UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            right[c] = load_first(element(columns[c], dtype, at), dtype, depth - at);
         dot_step(sums, left + at, left_stride, right, rows);
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int c = 0; c < DOT_COLUMNS; c++)
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++)
             chunk->sums[(top + r) * chunk->sums_stride + column + c] += sum_lanes(sums[r][c]);
+    }
 }
 
 /* For a right factor whose columns are contiguous, such as the weight of a linear layer. */
@@ -69,7 +81,8 @@ INLINE void stream_dots(const Chunk *chunk, const i64 dtype) {
 
 INLINE void add_scaled_vectors(Chunk chunk, i64 at, i64 column, i64 lanes, const int count, const i64 dtype) {
     Vector right[ROWS_AT_ONCE];
-    UNROLL for (int i = 0; i < count; i++) {
+    UNROLL
+    for (int i = 0; i < count; i++) {
         const char *from = element(chunk.right, dtype, (at + i) * chunk.right_stride + column);
         PREFETCH_FAR(element(from, dtype, count * chunk.right_stride));
         right[i] = lanes == LANES ? load_as(from, dtype) : load_first(from, dtype, lanes);
@@ -78,21 +91,24 @@ INLINE void add_scaled_vectors(Chunk chunk, i64 at, i64 column, i64 lanes, const
         const float *scales = chunk.left + r * chunk.left_stride + at;
         float *sums = chunk.sums + r * chunk.sums_stride + column;
         Vector sum = broadcast(0);
-        UNROLL for (int i = 0; i < count; i++) sum = multiply_add(broadcast(scales[i]), right[i], sum);
+        UNROLL
+        for (int i = 0; i < count; i++) sum = multiply_add(broadcast(scales[i]), right[i], sum);
         store(sums, add(load(sums), sum));
     }
 }
 
 INLINE void add_scaled_rows(Chunk chunk, i64 at, const int count, const i64 dtype) {
     i64 column = 0;
-    for (; column + LANES <= chunk.columns; column += LANES) add_scaled_vectors(chunk, at, column, LANES, count, dtype);
+    for (; column + LANES <= chunk.columns; column += LANES)
+        add_scaled_vectors(chunk, at, column, LANES, count, dtype);
     if (column < chunk.columns) add_scaled_vectors(chunk, at, column, chunk.columns - column, count, dtype);
 }
 
 /* For a right factor whose rows are contiguous. */
 INLINE void stream_rows(const Chunk *chunk, const i64 dtype) {
     i64 at = 0;
-    for (; at + ROWS_AT_ONCE <= chunk->depth; at += ROWS_AT_ONCE) add_scaled_rows(*chunk, at, ROWS_AT_ONCE, dtype);
+    for (; at + ROWS_AT_ONCE <= chunk->depth; at += ROWS_AT_ONCE)
+        add_scaled_rows(*chunk, at, ROWS_AT_ONCE, dtype);
     for (; at < chunk->depth; at++) add_scaled_rows(*chunk, at, 1, dtype);
 }
 
@@ -129,8 +145,10 @@ static void stream_chunks(const void *context, i64 first, i64 end, i64 share) {
         Block blocks[4];
         for (int tensor = LEFT; tensor <= ADDEND; tensor++) {
             Block block = matrix(problem, job->call, tensor, batch);
-            if (block.base) block.base = element(block.base, block.dtype, column * problem->columns.strides[tensor][0]);
-            blocks[tensor] = block_of(block, rows, chunk.rows, steps, tensor == LEFT ? chunk.depth : chunk.columns);
+            if (block.base)
+                block.base = element(block.base, block.dtype, column * problem->columns.strides[tensor][0]);
+            blocks[tensor] =
+                block_of(block, rows, chunk.rows, steps, tensor == LEFT ? chunk.depth : chunk.columns);
         }
         if (task == first || column == 0) {
             even_steps(rows, chunk.rows, problem->rows.strides[LEFT][0]);
@@ -163,7 +181,8 @@ static i64 contract_streamed(const Contraction *problem, const Call *call, i64 t
     shape.left_stride = staggered(shape.depth);
     shape.sums_stride = staggered(shape.columns);
 
-    StreamedJob job = {.problem = problem, .call = call, .shape = shape, .chunks = ceil_divide(columns, shape.columns)};
+    StreamedJob job = {
+        .problem = problem, .call = call, .shape = shape, .chunks = ceil_divide(columns, shape.columns)};
     job.steps_at = reserve(&job.share_bytes, greater(shape.depth, shape.columns) * sizeof(Step));
     job.left_at = reserve(&job.share_bytes, shape.rows * shape.left_stride * sizeof(float));
     job.sums_at = reserve(&job.share_bytes, shape.rows * shape.sums_stride * sizeof(float));

@@ -42,17 +42,20 @@ typedef struct {
 } RowTaps;
 
 /* Neighbouring positions share inputs, so each is loaded once for all the taps that use it. */
-INLINE void slide(Vector *sums, const float *source, const float *filter, i64 filter_step, const int positions,
-                  const int taps) {
+INLINE void slide(Vector *sums, const float *source, const float *filter, i64 filter_step,
+                  const int positions, const int taps) {
     Vector weights[SPAN];
     FORGET_ORIGIN(source);
-    UNROLL for (int t = 0; t < taps; t++, filter += filter_step) {
+    UNROLL
+    for (int t = 0; t < taps; t++, filter += filter_step) {
         FORGET_ORIGIN(filter);
         weights[t] = load(filter);
     }
-    UNROLL for (int i = 0; i < positions + taps - 1; i++) {
+    UNROLL
+    for (int i = 0; i < positions + taps - 1; i++) {
         Vector value = load(source + i * LANES);
-        UNROLL for (int t = 0; t < taps; t++)
+        UNROLL
+        for (int t = 0; t < taps; t++)
             if (i >= t && i - t < positions) sums[i - t] = multiply_add(value, weights[t], sums[i - t]);
     }
 }
@@ -62,7 +65,8 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
                             const int positions, const bool adjacent) {
     const i64 taps = row->taps[WIDTH], filter_step = row->filter_steps[WIDTH];
     Vector sums[2 * SPAN];
-    UNROLL for (int i = 0; i < positions; i++) sums[i] = broadcast(0);
+    UNROLL
+    for (int i = 0; i < positions; i++) sums[i] = broadcast(0);
     for (i64 depth = 0; depth < row->taps[DEPTH]; depth++) {
         const float *source = row->source + first * row->position_step + depth * row->source_steps[DEPTH];
         const float *filter = row->filter + depth * row->filter_steps[DEPTH];
@@ -78,8 +82,10 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
                 Vector weight = load(filter + t * filter_step);
                 const float *values = source + t * row->source_steps[WIDTH];
                 FORGET_ORIGIN(values);
-                UNROLL for (int i = 0; i < positions; i++)
-                    sums[i] = multiply_add(load(values + i * (adjacent ? LANES : row->position_step)), weight, sums[i]);
+                UNROLL
+                for (int i = 0; i < positions; i++)
+                    sums[i] = multiply_add(load(values + i * (adjacent ? LANES : row->position_step)), weight,
+                                           sums[i]);
             }
             source += row->source_steps[HEIGHT];
             filter += row->filter_steps[HEIGHT];
@@ -87,7 +93,8 @@ INLINE void sweep_positions(const RowTaps *row, i64 first, i64 count, float *tar
     }
     const i64 target_step = row->target_step;
     target += first * target_step;
-    UNROLL for (int i = 0; i < positions; i++) {
+    UNROLL
+    for (int i = 0; i < positions; i++) {
         if (i < count) store(target, add(sums[i], load(bias ? bias : target)));
         target += target_step;
     }
@@ -116,7 +123,8 @@ static bool aim_in_place(Tile *tile, const Side *side, float *buffer) {
     const i64 *size = place->box.size, *strides = side->strides, channel = place->channel_block * LANES;
     if (side->dtype != FLOAT32 || strides[1] * side->multiplier != 1 || channel + LANES > side->channels) {
         tile->values = buffer;
-        for (i64 axis = WIDTH, stride = LANES; axis >= DEPTH; stride *= size[axis--]) tile->strides[axis] = stride;
+        for (i64 axis = WIDTH, stride = LANES; axis >= DEPTH; stride *= size[axis--])
+            tile->strides[axis] = stride;
         return false;
     }
     tile->values = (float *)side->base + place->sample * strides[0] + channel;
@@ -133,7 +141,7 @@ static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], Tile *source
     const i64 source_strides[3] = {from[HEIGHT] * from[WIDTH] * LANES, from[WIDTH] * LANES, LANES};
     const i64 filter_strides[3] = {kernel[HEIGHT] * kernel[WIDTH] * LANES, kernel[WIDTH] * LANES, LANES};
     const Sweep *across = &sweeps[WIDTH];
-    RowTaps row = {.position_step = across->source_step * LANES, 
+    RowTaps row = {.position_step = across->source_step * LANES,
                    .target_step = across->target_step * target->strides[WIDTH],
                    .source_ahead = &source->ahead,
                    .target_ahead = &target->ahead};
@@ -148,7 +156,8 @@ static void sweep_phase(const Sweep sweeps[3], const i64 kernel[3], Tile *source
             i64 target_offset = across->target * target->strides[WIDTH];
             for (int axis = DEPTH; axis <= HEIGHT; axis++) {
                 const Sweep *sweep = &sweeps[axis];
-                i64 index = axis == DEPTH ? depth : height, start = sweep->source + index * sweep->source_step;
+                i64 index = axis == DEPTH ? depth : height,
+                    start = sweep->source + index * sweep->source_step;
                 Range taps = inside(start, sweep->tap_spacing, sweep->taps, from[axis]);
                 row.taps[axis] = taps.end - taps.first;
                 source_offset += start * source_strides[axis] + taps.first * row.source_steps[axis];
@@ -213,8 +222,10 @@ static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
     for (i64 task = first; task < end; task++, block++) {
         if (block == tiling->channel_blocks) block = 0, tile++;
         if (block == 0 || task == first) {
-            target.place = (Place){.sample = tile / tiling->tiles, .box = target_box(tiling, tile % tiling->tiles)};
-            source.place = (Place){.sample = tile / tiling->tiles, .box = source_box(tiling, &target.place.box)};
+            target.place =
+                (Place){.sample = tile / tiling->tiles, .box = target_box(tiling, tile % tiling->tiles)};
+            source.place =
+                (Place){.sample = tile / tiling->tiles, .box = source_box(tiling, &target.place.box)};
         }
         source.place.channel_block = target.place.channel_block = block;
         const bool in_place = aim_in_place(&target, &tiling->target, (float *)(workspace + job->target_at));
@@ -227,7 +238,8 @@ static void sweep_tiles(const void *context, i64 first, i64 end, i64 share) {
             const float *filter = job->filters + (block * layer->multiplier + copy) * filter_floats(tiling);
             (forward ? &target : &source)->place.copy = copy;
             if (!forward || copy == 0) read_tile(source.values, &tiling->source, &source.place, steps);
-            sweep_tile(layer, &source, &target, filter, forward || copy == 0 ? filter + tiling->taps * LANES : NULL);
+            sweep_tile(layer, &source, &target, filter,
+                       forward || copy == 0 ? filter + tiling->taps * LANES : NULL);
             if (!in_place && (forward || copy == layer->multiplier - 1))
                 write_tile(&tiling->target, &target.place, target.values, steps);
         }

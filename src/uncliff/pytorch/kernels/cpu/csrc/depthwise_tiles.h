@@ -69,9 +69,11 @@ static Tiling plan_tiles(const Layer *layer, const Call *call) {
     for (;;) {
         measure_tiles(&tiling);
         bool fits = (tiling.source_vectors + tiling.target_vectors) * VECTOR_BYTES <= TILE_BYTES;
-        if (tiling.target_vectors <= 256 || (fits && planes * tiling.tiles >= 2 * tiling.threads)) return tiling;
+        if (tiling.target_vectors <= 256 || (fits && planes * tiling.tiles >= 2 * tiling.threads))
+            return tiling;
         int axis = size[DEPTH] >= size[HEIGHT] ? DEPTH : HEIGHT;
-        if (size[WIDTH] > 16 * size[axis] && size[WIDTH] > 4 * SPAN) size[WIDTH] = round_up(size[WIDTH] / 2, 2 * SPAN);
+        if (size[WIDTH] > 16 * size[axis] && size[WIDTH] > 4 * SPAN)
+            size[WIDTH] = round_up(size[WIDTH] / 2, 2 * SPAN);
         else size[axis] = ceil_divide(size[axis], 2);
     }
 }
@@ -94,8 +96,12 @@ static void move_filter(const Tiling *tiling, const Call *call, i64 index, float
         i64 stride = part ? layer->bias_stride : layer->weight_strides[0];
         if (!base) continue;
         even_steps(lanes, count, stride * layer->multiplier);
-        Block block = {element(base, layer->dtype, first * stride), layer->dtype, part ? &ORIGIN : taps, lanes,
-                       part ? 1 : tiling->taps, count};
+        Block block = {element(base, layer->dtype, first * stride),
+                       layer->dtype,
+                       part ? &ORIGIN : taps,
+                       lanes,
+                       part ? 1 : tiling->taps,
+                       count};
         if (layer->direction == WEIGHT_GRADIENT) scatter(&block, filter + part * tiling->taps * LANES, LANES);
         else gather(filter + part * tiling->taps * LANES, LANES, &block);
     }

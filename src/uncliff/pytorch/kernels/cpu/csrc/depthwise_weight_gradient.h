@@ -6,32 +6,40 @@ typedef struct {
     i64 rows, width, input_row_step, position_step, tap_step;
 } Band;
 
-INLINE void correlate_taps(const Band *band, i64 first_tap, float *filter, const int taps, const bool adjacent) {
+INLINE void correlate_taps(const Band *band, i64 first_tap, float *filter, const int taps,
+                           const bool adjacent) {
     const i64 width = band->width, tap_step = adjacent ? LANES : band->tap_step;
     const float *gradient = band->gradient, *input = band->input + first_tap * tap_step;
     Vector sums[SPAN];
-    UNROLL for (int t = 0; t < taps; t++) sums[t] = broadcast(0);
+    UNROLL
+    for (int t = 0; t < taps; t++) sums[t] = broadcast(0);
     for (i64 row = 0; row < band->rows; row++, gradient += width * LANES, input += band->input_row_step) {
         i64 at = 0;
         for (; adjacent && at + SPAN <= width; at += SPAN) {
             const float *window = input + at * LANES;
             Vector gradients[SPAN];
             FORGET_ORIGIN(window);
-            UNROLL for (int i = 0; i < SPAN; i++) gradients[i] = load(gradient + (at + i) * LANES);
-            UNROLL for (int i = 0; i < SPAN + taps - 1; i++) {
+            UNROLL
+            for (int i = 0; i < SPAN; i++) gradients[i] = load(gradient + (at + i) * LANES);
+            UNROLL
+            for (int i = 0; i < SPAN + taps - 1; i++) {
                 Vector value = load(window + i * LANES);
-                UNROLL for (int t = 0; t < taps; t++)
+                UNROLL
+                for (int t = 0; t < taps; t++)
                     if (i >= t && i - t < SPAN) sums[t] = multiply_add(value, gradients[i - t], sums[t]);
             }
         }
         for (; at < width; at++) {
             Vector value = load(gradient + at * LANES);
             const float *window = input + at * band->position_step;
-            UNROLL for (int t = 0; t < taps; t++) sums[t] = multiply_add(load(window + t * tap_step), value, sums[t]);
+            UNROLL
+            for (int t = 0; t < taps; t++)
+                sums[t] = multiply_add(load(window + t * tap_step), value, sums[t]);
         }
     }
     filter += first_tap * LANES;
-    UNROLL for (int t = 0; t < taps; t++) store(filter + t * LANES, add(load(filter + t * LANES), sums[t]));
+    UNROLL
+    for (int t = 0; t < taps; t++) store(filter + t * LANES, add(load(filter + t * LANES), sums[t]));
 }
 
 INLINE void correlate_band_as(const Band *band, i64 taps, float *filter, const bool adjacent) {
@@ -67,18 +75,22 @@ static void correlate_tile(const Layer *layer, Tile *input, Tile *gradient, floa
         i64 front = deep.source + depth * deep.source_step;
         Range planes = inside(front, deep.tap_spacing, deep.taps, from->size[DEPTH]);
         for (i64 plane = planes.first; plane < planes.end; plane++) {
-            const float *input_plane = input->values + (front + plane * deep.tap_spacing) * from->size[HEIGHT] * input_row;
+            const float *input_plane =
+                input->values + (front + plane * deep.tap_spacing) * from->size[HEIGHT] * input_row;
             for (i64 top = 0; top < down.count; top += band_rows) {
                 for (i64 tap = 0; tap < down.taps; tap++) {
                     i64 start = down.source + top * down.source_step + tap * down.tap_spacing;
-                    Range rows = inside(start, down.source_step, lesser(band_rows, down.count - top), from->size[HEIGHT]);
+                    Range rows = inside(start, down.source_step, lesser(band_rows, down.count - top),
+                                        from->size[HEIGHT]);
                     band.rows = rows.end - rows.first;
                     if (band.rows <= 0) continue;
-                    band.gradient = gradient->values + (depth * down.count + top + rows.first) * band.width * LANES;
+                    band.gradient =
+                        gradient->values + (depth * down.count + top + rows.first) * band.width * LANES;
                     band.input = input_plane + start * input_row + rows.first * band.input_row_step;
                     look_ahead(&input->ahead, 16);
                     look_ahead(&gradient->ahead, 16);
-                    correlate_band(&band, layer->kernel[WIDTH], filter + (plane * down.taps + tap) * layer->kernel[WIDTH] * LANES);
+                    correlate_band(&band, layer->kernel[WIDTH],
+                                   filter + (plane * down.taps + tap) * layer->kernel[WIDTH] * LANES);
                 }
             }
         }
@@ -88,8 +100,10 @@ static void correlate_tile(const Layer *layer, Tile *input, Tile *gradient, floa
 static void accumulate_vectors(float *to, const float *values, i64 count) {
     Vector sums[4] = {broadcast(0), broadcast(0), broadcast(0), broadcast(0)};
     i64 at = 0;
-    for (; at + 4 <= count; at += 4)
-        UNROLL for (int i = 0; i < 4; i++) sums[i] = add(sums[i], load(values + (at + i) * LANES));
+    for (; at + 4 <= count; at += 4) {
+        UNROLL
+        for (int i = 0; i < 4; i++) sums[i] = add(sums[i], load(values + (at + i) * LANES));
+    }
     for (; at < count; at++) sums[0] = add(sums[0], load(values + at * LANES));
     store(to, add(load(to), add(add(sums[0], sums[1]), add(sums[2], sums[3]))));
 }
@@ -133,7 +147,8 @@ static void correlate_tiles(const void *context, i64 first, i64 end, i64 share) 
                 float *total = job->sums + (base + index) * floats, *filter = apart ? of_tile : total;
                 if (apart) memset(of_tile, 0, floats * sizeof(float));
                 correlate_tile(layer, &input, &gradient, filter);
-                if (job->call->tensors[BIAS]) accumulate_vectors(filter + floats - LANES, gradient.values, volume(box.size));
+                if (job->call->tensors[BIAS])
+                    accumulate_vectors(filter + floats - LANES, gradient.values, volume(box.size));
                 if (apart) add_vectors(total, of_tile, floats);
             }
         }
@@ -147,7 +162,8 @@ static void write_filters(const void *context, i64 first, i64 end, i64 share) {
     locate_taps(&job->tiling, steps);
     for (i64 index = first; index < end; index++) {
         float *filter = job->sums + index * floats;
-        for (i64 part = 1; part < job->parts; part++) add_vectors(filter, filter + part * job->filters * floats, floats);
+        for (i64 part = 1; part < job->parts; part++)
+            add_vectors(filter, filter + part * job->filters * floats, floats);
         move_filter(&job->tiling, job->call, index, filter, steps);
     }
 }

@@ -22,7 +22,8 @@ static Block matrix(const Contraction *problem, const Call *call, int tensor, i6
     Step step;
     index_steps(&step, &problem->batch, tensor, batch, 1);
     i64 dtype = problem->dtypes[tensor], offset = problem->origins[tensor] + step.offset;
-    return (Block){.base = call->tensors[tensor] ? element(call->tensors[tensor], dtype, offset) : NULL, .dtype = dtype};
+    return (Block){.base = call->tensors[tensor] ? element(call->tensors[tensor], dtype, offset) : NULL,
+                   .dtype = dtype};
 }
 
 static Block block_of(Block matrix, const Step *rows, i64 row_count, const Step *columns, i64 column_count) {

@@ -4,7 +4,6 @@
 #define KERNELS kernels_portable
 #define LANES 4
 #define REGISTERS 16
-#define EACH_LANE for (int i = 0; i < LANES; i++)
 
 #if defined(__GNUC__) || defined(__clang__)
 typedef float Vector __attribute__((vector_size(16)));
@@ -20,12 +19,12 @@ typedef struct {
 INLINE Vector broadcast(float value) { return (Vector){{value, value, value, value}}; }
 
 INLINE Vector add(Vector a, Vector b) {
-    EACH_LANE LANE(a, i) += LANE(b, i);
+    for (int i = 0; i < LANES; i++) LANE(a, i) += LANE(b, i);
     return a;
 }
 
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
-    EACH_LANE LANE(c, i) += LANE(a, i) * LANE(b, i);
+    for (int i = 0; i < LANES; i++) LANE(c, i) += LANE(a, i) * LANE(b, i);
     return c;
 }
 #endif
@@ -70,18 +69,23 @@ INLINE float sum_lanes(Vector v) { return (LANE(v, 0) + LANE(v, 2)) + (LANE(v, 1
 INLINE Vector load_as(const void *from, i64 dtype) {
     if (dtype == FLOAT32) return load(from);
     float values[LANES];
-    EACH_LANE values[i] = widen(((const uint16_t *)from)[i], dtype);
+    for (int i = 0; i < LANES; i++) values[i] = widen(((const uint16_t *)from)[i], dtype);
     return load(values);
 }
 
 INLINE void store_as(void *to, i64 dtype, Vector v) {
     if (dtype == FLOAT32) store(to, v);
-    else EACH_LANE ((uint16_t *)to)[i] = narrow(LANE(v, i), dtype);
+    else
+        for (int i = 0; i < LANES; i++) ((uint16_t *)to)[i] = narrow(LANE(v, i), dtype);
 }
 
 INLINE void transpose(Vector v[LANES]) {
     Vector original[LANES] = {v[0], v[1], v[2], v[3]};
-    UNROLL for (int row = 0; row < LANES; row++) UNROLL EACH_LANE LANE(v[row], i) = LANE(original[i], row);
+    UNROLL
+    for (int row = 0; row < LANES; row++) {
+        UNROLL
+        for (int i = 0; i < LANES; i++) LANE(v[row], i) = LANE(original[i], row);
+    }
 }
 
 #include "partial_vectors.h"

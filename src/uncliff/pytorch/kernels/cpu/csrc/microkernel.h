@@ -23,9 +23,11 @@ INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, co
                           const int rows, const int vectors) {
     const float *left[STRIP_ROWS];
     Vector sums[STRIP_ROWS][PANEL_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
         left[r] = strip->left[r];
-        UNROLL for (int v = 0; v < vectors; v++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
             sums[r][v] = broadcast(strip->row_addends[r]);
             if (v * LANES % LINE_FLOATS == 0) PREFETCH_FAR(strip->sums[r] + column + v * LANES);
         }
@@ -34,26 +36,34 @@ INLINE void multiply_tile(const Strip *strip, const float *panel, i64 column, co
     while (step < end) {
         const Step *const pause = step + lesser(end - step, LINE_FLOATS);
         FORGET_ORIGIN(strip);
-        /* A different step for each row: in a convolution, neighbouring rows share their cache lines. */
-        if (strip->ahead_by_depth && pause - step == LINE_FLOATS)
-            UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + step[3 * r].offset);
-        else if (!strip->ahead_by_depth)
-            UNROLL for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + (step - strip->depth));
+        if (!strip->ahead_by_depth) {
+            UNROLL
+            for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + (step - strip->depth));
+        } else if (pause - step == LINE_FLOATS) {
+            /* A different step for each row: in a convolution, neighbouring rows share cache lines. */
+            UNROLL
+            for (int r = 0; r < rows; r++) PREFETCH_FAR(strip->ahead[r] + step[3 * r].offset);
+        }
         do {
             const i64 offset = step->offset;
             Vector right[PANEL_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) right[v] = load(panel + v * LANES);
-            UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL
+            for (int v = 0; v < vectors; v++) right[v] = load(panel + v * LANES);
+            UNROLL
+            for (int r = 0; r < rows; r++) {
                 Vector value = broadcast(left[r][offset]);
-                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(value, right[v], sums[r][v]);
+                UNROLL
+                for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(value, right[v], sums[r][v]);
             }
             panel += vectors * LANES;
         } while (++step < pause);
     }
-    UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
         float *to = strip->sums[r] + column;
         const float *addends = column_addends ? column_addends + column : to;
-        UNROLL for (int v = 0; v < vectors; v++) store(to + v * LANES, add(sums[r][v], load(addends + v * LANES)));
+        UNROLL
+        for (int v = 0; v < vectors; v++) store(to + v * LANES, add(sums[r][v], load(addends + v * LANES)));
     }
 }
 

@@ -3,7 +3,8 @@
 /* Moves of a fixed size compile to single instructions, where one of any size would be a call. */
 INLINE void copy_part_of_vector(void *to, const void *from, i64 bytes) {
     i64 done = 0;
-    UNROLL for (int size = LANES * 2; size >= 2; size /= 2) {
+    UNROLL
+    for (int size = LANES * 2; size >= 2; size /= 2) {
         if (bytes & size) memcpy((char *)to + done, (const char *)from + done, size);
         done += bytes & size;
     }

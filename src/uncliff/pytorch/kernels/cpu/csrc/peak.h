@@ -6,10 +6,14 @@ static void multiply_add_rounds(const void *rounds, i64 first, i64 end, i64 shar
     (void)share;
     volatile float opaque = 0.5f; /* Keeps the compiler from folding or dropping the loop. */
     Vector half = broadcast(opaque), chains[PEAK_CHAINS];
-    UNROLL for (int i = 0; i < PEAK_CHAINS; i++) chains[i] = broadcast(opaque);
-    for (i64 left = *(const i64 *)rounds * (end - first); left > 0; left--)
-        UNROLL for (int i = 0; i < PEAK_CHAINS; i++) chains[i] = multiply_add(chains[i], half, half);
-    UNROLL for (int i = 0; i < PEAK_CHAINS; i++) opaque = sum_lanes(chains[i]);
+    UNROLL
+    for (int i = 0; i < PEAK_CHAINS; i++) chains[i] = broadcast(opaque);
+    for (i64 left = *(const i64 *)rounds * (end - first); left > 0; left--) {
+        UNROLL
+        for (int i = 0; i < PEAK_CHAINS; i++) chains[i] = multiply_add(chains[i], half, half);
+    }
+    UNROLL
+    for (int i = 0; i < PEAK_CHAINS; i++) opaque = sum_lanes(chains[i]);
 }
 
 /* Gives the number of floating-point operations done. */

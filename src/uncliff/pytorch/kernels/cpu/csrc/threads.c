@@ -49,10 +49,7 @@ void run_tasks(Tasks *tasks, const void *job, i64 task_count, i64 threads) {
     static KmpLocation location = {0, 2, 0, 22, ";unknown;unknown;0;0;;"};
     Loop loop = {tasks, job, task_count, lesser(task_count, threads)};
     /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
-    if (loop.shares > 1 && gomp_parallel)
-        gomp_parallel(team_member, &loop, 0, 0);
-    else if (loop.shares > 1 && kmp_fork)
-        kmp_fork(&location, 1, kmp_team_member, &loop);
-    else
-        run_shares(&loop, 0, 1);
+    if (loop.shares > 1 && gomp_parallel) gomp_parallel(team_member, &loop, 0, 0);
+    else if (loop.shares > 1 && kmp_fork) kmp_fork(&location, 1, kmp_team_member, &loop);
+    else run_shares(&loop, 0, 1);
 }

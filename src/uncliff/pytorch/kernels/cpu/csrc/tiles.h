@@ -15,12 +15,14 @@ typedef struct {
 } Side;
 
 static Side input_side(const Layer *layer, const Call *call) {
-    return (Side){call->tensors[INPUT], layer->dtype, layer->in_channels, 1, layer->in_size, layer->input_strides};
+    return (Side){call->tensors[INPUT], layer->dtype,        layer->in_channels, 1,
+                  layer->in_size,       layer->input_strides};
 }
 
 static Side output_side(const Layer *layer, const Call *call) {
     const i64 channels = layer->out_channels / layer->multiplier;
-    return (Side){call->tensors[OUTPUT], layer->dtype, channels, layer->multiplier, layer->out_size, layer->output_strides};
+    return (Side){call->tensors[OUTPUT], layer->dtype,    channels,
+                  layer->multiplier,     layer->out_size, layer->output_strides};
 }
 
 static i64 volume(const i64 size[3]) { return size[DEPTH] * size[HEIGHT] * size[WIDTH]; }
@@ -59,7 +61,9 @@ INLINE Block row_at(const Row *first, const Side *side, i64 depth, i64 height) {
 }
 
 /* Whether each position of the row is one whole vector in memory, as with channels-last. */
-static bool holds_vectors(const Row *row) { return row->lanes[0].run == LANES && row->block.column_count == LANES; }
+static bool holds_vectors(const Row *row) {
+    return row->lanes[0].run == LANES && row->block.column_count == LANES;
+}
 
 INLINE void read_vectors(float *to, const char *from, i64 count, i64 stride, const i64 dtype) {
     for (i64 i = 0; i < count; i++) store(to + i * LANES, load_as(element(from, dtype, i * stride), dtype));
@@ -79,9 +83,11 @@ static void read_tile(float *tile, const Side *side, const Place *place, Step *p
             for (i64 i = 0; i < row.skipped; i++) store(tile + i * LANES, broadcast(0));
             float *to = tile + row.skipped * LANES;
             if (!holds_vectors(&row)) gather(to, LANES, &block);
-            else if (side->dtype == FLOAT32) read_vectors(to, block.base, block.row_count, side->strides[4], FLOAT32);
+            else if (side->dtype == FLOAT32)
+                read_vectors(to, block.base, block.row_count, side->strides[4], FLOAT32);
             else read_vectors(to, block.base, block.row_count, side->strides[4], side->dtype);
-            for (i64 i = row.skipped + block.row_count; i < size[WIDTH]; i++) store(tile + i * LANES, broadcast(0));
+            for (i64 i = row.skipped + block.row_count; i < size[WIDTH]; i++)
+                store(tile + i * LANES, broadcast(0));
         }
     }
 }
@@ -109,17 +115,20 @@ typedef struct {
 static Lookahead next_channels(const Side *side, const Place *place) {
     const i64 *strides = side->strides, *first = place->box.first, *size = place->box.size;
     const i64 channel = (place->channel_block + 1) * LANES * side->multiplier;
-    const i64 left = greater(first[WIDTH], 0), width = lesser(first[WIDTH] + size[WIDTH], side->size[WIDTH]) - left;
+    const i64 left = greater(first[WIDTH], 0),
+              width = lesser(first[WIDTH] + size[WIDTH], side->size[WIDTH]) - left;
     const bool whole_rows = width == side->size[WIDTH];
     if (strides[1] != 1 || channel * item_bytes(side->dtype) % CACHE_LINE) return (Lookahead){0};
-    i64 offset = place->sample * strides[0] + channel + first[DEPTH] * strides[2] + first[HEIGHT] * strides[3] + left * strides[4];
+    i64 offset = place->sample * strides[0] + channel + first[DEPTH] * strides[2] +
+                 first[HEIGHT] * strides[3] + left * strides[4];
     return (Lookahead){element(side->base, side->dtype, offset), strides[4] * item_bytes(side->dtype),
                        whole_rows ? width * size[HEIGHT] : width};
 }
 
 INLINE void look_ahead(Lookahead *ahead, const int lines) {
     if (ahead->lines <= 0) return;
-    UNROLL for (int i = 0; i < lines; i++) PREFETCH_FAR(ahead->address + i * ahead->step_bytes);
+    UNROLL
+    for (int i = 0; i < lines; i++) PREFETCH_FAR(ahead->address + i * ahead->step_bytes);
     ahead->address += lines * ahead->step_bytes;
     ahead->lines -= lines;
 }

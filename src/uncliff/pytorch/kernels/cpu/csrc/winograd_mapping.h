@@ -23,14 +23,16 @@ static void transform_weights(const void *context, i64 first, i64 end, i64 share
     float *rows = (float *)(job->shares + share * job->share_bytes + job->sums_at);
     WeightRows weights;
     for (i64 task = first; task < end; task++) {
-        const i64 panel = task / blocks, start = task % blocks * LANES, count = lesser(LANES, channels - start);
+        const i64 panel = task / blocks, start = task % blocks * LANES,
+                  count = lesser(LANES, channels - start);
         const i64 columns = panel_channels(&job->plan, panel), width = round_up(columns, LANES);
         float *to = job->weights + panel * POINTS * job->weight_point_step + start * width;
         locate_weights(&weights, job->layer, job->call, start, count, panel, columns);
         gather(rows, PANEL_COLUMNS, &weights.block);
         for (i64 channel = 0; channel < count; channel++) {
             for (i64 column = 0; column < width; column += LANES, to += LANES) {
-                Square taps = taps_of(rows + column, &weights, channel, job->layer->direction == INPUT_GRADIENT);
+                Square taps =
+                    taps_of(rows + column, &weights, channel, job->layer->direction == INPUT_GRADIENT);
                 transform(points_at(to, job->weight_point_step), taps, FROM_TAPS);
             }
         }
@@ -82,11 +84,16 @@ static void map_runs(const void *context, i64 first, i64 end, i64 share) {
 
     for (i64 task = first; task < end; task++) {
         const i64 start = plan->runs * task / job->tasks, runs = plan->runs * (task + 1) / job->tasks - start;
-        for (i64 run = 0; run < runs; run++) transform_source_run(plan, start + run, points, run * plan->run_patches, space);
+        for (i64 run = 0; run < runs; run++)
+            transform_source_run(plan, start + run, points, run * plan->run_patches, space);
         const float *weights = job->weights;
         for (i64 panel = 0; panel < panel_count(plan); panel++) {
-            PointProduct product = {row_offsets, depth, runs * plan->run_patches, plan->source.channels,
-                                    ceil_divide(panel_channels(plan, panel), LANES), SUMS_PER_PATCH};
+            PointProduct product = {row_offsets,
+                                    depth,
+                                    runs * plan->run_patches,
+                                    plan->source.channels,
+                                    ceil_divide(panel_channels(plan, panel), LANES),
+                                    SUMS_PER_PATCH};
             for (i64 point = 0; point < POINTS; point++, weights += job->weight_point_step)
                 multiply_at_point(&product, points.values + point * points.point_step, weights,
                                   weights + job->weight_point_step, sums + point * PANEL_COLUMNS);
@@ -97,7 +104,8 @@ static void map_runs(const void *context, i64 first, i64 end, i64 share) {
 }
 
 static void forget_non_finite(char *shares, i64 share_bytes, i64 threads) {
-    for (i64 share = 0; share < threads; share++) ((RunSpace *)(shares + share * share_bytes))->saw_non_finite = false;
+    for (i64 share = 0; share < threads; share++)
+        ((RunSpace *)(shares + share * share_bytes))->saw_non_finite = false;
 }
 
 static i64 outcome(const char *shares, i64 share_bytes, i64 threads) {
@@ -122,7 +130,8 @@ static i64 winograd_mapping(const Layer *layer, const Call *call) {
     job.points_at = reserve(&job.share_bytes, POINTS * job.points.point_step * sizeof(float));
     job.sums_at = reserve(&job.share_bytes, task_patches * SUMS_PER_PATCH * sizeof(float));
 
-    i64 bytes = 0, weights_at = reserve(&bytes, weight_bytes), shares_at = reserve(&bytes, threads * job.share_bytes);
+    i64 bytes = 0, weights_at = reserve(&bytes, weight_bytes),
+        shares_at = reserve(&bytes, threads * job.share_bytes);
     if (bytes > call->workspace_bytes) return bytes;
     job.weights = (float *)(call->workspace + weights_at);
     job.shares = call->workspace + shares_at;

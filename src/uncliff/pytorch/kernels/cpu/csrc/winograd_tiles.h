@@ -34,19 +34,23 @@ static Patching plan_patches(const Layer *layer, const Call *call) {
 /* A run's place in the target. It may reach past the right and bottom edges. */
 static Place run_place(const Patching *plan, i64 run) {
     const i64 width = plan->run_patches * PATCH_STEP, row = run / plan->runs_across;
-    Box box = {{0, row % plan->runs_down * PATCH_STEP, run % plan->runs_across * width}, {1, PATCH_STEP, width}};
+    Box box = {{0, row % plan->runs_down * PATCH_STEP, run % plan->runs_across * width},
+               {1, PATCH_STEP, width}};
     return (Place){.sample = row / plan->runs_down, .box = box};
 }
 
 /* Reads a box with zeros wherever it leaves the tensor. */
 static void read_padded(RunSpace *space, const Side *side, Place place) {
-    const i64 top = place.box.first[HEIGHT], rows = place.box.size[HEIGHT], row_floats = place.box.size[WIDTH] * LANES;
-    const i64 above = lesser(greater(-top, 0), rows), stored = greater(lesser(side->size[HEIGHT] - top, rows) - above, 0);
+    const i64 top = place.box.first[HEIGHT], rows = place.box.size[HEIGHT],
+              row_floats = place.box.size[WIDTH] * LANES;
+    const i64 above = lesser(greater(-top, 0), rows),
+              stored = greater(lesser(side->size[HEIGHT] - top, rows) - above, 0);
     place.box.first[HEIGHT] += above;
     place.box.size[HEIGHT] = stored;
     memset(space->tile, 0, above * row_floats * sizeof(float));
     read_tile(space->tile + above * row_floats, side, &place, space->positions);
-    memset(space->tile + (above + stored) * row_floats, 0, (rows - above - stored) * row_floats * sizeof(float));
+    memset(space->tile + (above + stored) * row_floats, 0,
+           (rows - above - stored) * row_floats * sizeof(float));
 }
 
 /* The transformed source, as [point][block of channels][patch][lane]. */
@@ -57,10 +61,12 @@ typedef struct {
 
 static SourcePoints source_points_shape(const Patching *plan, i64 patches) {
     const i64 block_step = staggered(patches * LANES);
-    return (SourcePoints){NULL, block_step, staggered(ceil_divide(plan->source.channels, LANES) * block_step)};
+    return (SourcePoints){NULL, block_step,
+                          staggered(ceil_divide(plan->source.channels, LANES) * block_step)};
 }
 
-static void transform_source_run(const Patching *plan, i64 run, SourcePoints points, i64 first_patch, RunSpace *space) {
+static void transform_source_run(const Patching *plan, i64 run, SourcePoints points, i64 first_patch,
+                                 RunSpace *space) {
     Place place = run_place(plan, run);
     for (int axis = HEIGHT; axis <= WIDTH; axis++) {
         place.box.first[axis] -= plan->padding[axis];
@@ -94,24 +100,29 @@ typedef struct {
 static void locate_weights(WeightRows *weights, const Layer *layer, const Call *call, i64 first_channel,
                            i64 channels, i64 panel, i64 columns) {
     const bool backward = layer->direction == INPUT_GRADIENT;
-    const i64 *strides = layer->weight_strides, source_stride = strides[!backward], target_stride = strides[backward];
+    const i64 *strides = layer->weight_strides, source_stride = strides[!backward],
+              target_stride = strides[backward];
     const i64 rows = channels * TAPS * TAPS;
     if (source_stride == 1) {
-        nested_steps(weights->rows, 0, rows, 3, (i64[]){TAPS, TAPS, channels}, (i64[]){strides[3], strides[4], 1});
+        nested_steps(weights->rows, 0, rows, 3, (i64[]){TAPS, TAPS, channels},
+                     (i64[]){strides[3], strides[4], 1});
         weights->channel_step = 1, weights->tap_step = channels;
     } else {
-        nested_steps(weights->rows, 0, rows, 3, (i64[]){channels, TAPS, TAPS}, (i64[]){source_stride, strides[3], strides[4]});
+        nested_steps(weights->rows, 0, rows, 3, (i64[]){channels, TAPS, TAPS},
+                     (i64[]){source_stride, strides[3], strides[4]});
         weights->channel_step = TAPS * TAPS, weights->tap_step = 1;
     }
     even_steps(weights->columns, columns, target_stride);
-    char *base = element(call->tensors[WEIGHT], layer->dtype, first_channel * source_stride + panel * PANEL_COLUMNS * target_stride);
+    char *base = element(call->tensors[WEIGHT], layer->dtype,
+                         first_channel * source_stride + panel * PANEL_COLUMNS * target_stride);
     weights->block = (Block){base, layer->dtype, weights->rows, weights->columns, rows, columns};
 }
 
 static Square taps_of(float *rows, const WeightRows *weights, i64 channel, bool reversed) {
     const i64 step = weights->tap_step * PANEL_COLUMNS;
     float *first = rows + channel * weights->channel_step * PANEL_COLUMNS;
-    return reversed ? (Square){first + (TAPS * TAPS - 1) * step, -TAPS * step, -step} : (Square){first, TAPS * step, step};
+    return reversed ? (Square){first + (TAPS * TAPS - 1) * step, -TAPS * step, -step}
+                    : (Square){first, TAPS * step, step};
 }
 
 /* One of the 36 products. Row r of the left factor begins at `left + row_offsets[r]`. */
@@ -141,7 +152,8 @@ static void multiply_at_point(const PointProduct *product, const float *left, co
         for (i64 at = 0; at < depth; at += stretch) {
             strip.depth = product->depth + at;
             strip.depth_count = lesser(stretch, depth - at);
-            multiply_panel(&strip, panel + at * width, 0, at ? NULL : zeros, product->rows - top, product->vectors);
+            multiply_panel(&strip, panel + at * width, 0, at ? NULL : zeros, product->rows - top,
+                           product->vectors);
             for (i64 r = 0; r < STRIP_ROWS; r++) strip.ahead[r] += stretch;
         }
     }

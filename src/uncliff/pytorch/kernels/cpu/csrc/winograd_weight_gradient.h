@@ -32,11 +32,12 @@ static void transform_round(const void *context, i64 first, i64 end, i64 share) 
         Place place = run_place(plan, job->first_run + run);
         for (i64 channel = 0; channel < plan->target.channels; channel += LANES, place.channel_block++) {
             const i64 panel = channel / PANEL_COLUMNS, width = round_up(panel_channels(plan, panel), LANES);
-            float *to = job->gradients + panel * POINTS * job->gradient_point_step + run * plan->run_patches * width +
-                        channel % PANEL_COLUMNS;
+            float *to = job->gradients + panel * POINTS * job->gradient_point_step +
+                        run * plan->run_patches * width + channel % PANEL_COLUMNS;
             read_padded(space, &plan->target, place);
             for (i64 patch = 0; patch < plan->run_patches; patch++) {
-                Square outputs = {space->tile + patch * PATCH_STEP * LANES, place.box.size[WIDTH] * LANES, LANES};
+                Square outputs = {space->tile + patch * PATCH_STEP * LANES, place.box.size[WIDTH] * LANES,
+                                  LANES};
                 transform(points_at(to + patch * width, job->gradient_point_step), outputs, FROM_OUTPUTS);
             }
         }
@@ -46,16 +47,19 @@ static void transform_round(const void *context, i64 first, i64 end, i64 share) 
 /* Turns the points of one block of channels into taps, and after the last round writes them out. */
 static void add_taps(const GradientJob *job, i64 panel, i64 block, float *sums, RunSpace *space) {
     const Patching *plan = &job->plan;
-    const i64 channels = lesser(LANES, plan->source.channels - block * LANES), columns = panel_channels(plan, panel);
+    const i64 channels = lesser(LANES, plan->source.channels - block * LANES),
+              columns = panel_channels(plan, panel);
     const bool is_first = job->first_run == 0, is_last = job->first_run + job->runs == plan->runs;
     float *taps = space->tile;
     WeightRows weights;
     locate_weights(&weights, job->layer, job->call, block * LANES, channels, panel, columns);
     for (i64 channel = 0; channel < channels; channel++, sums += SUMS_PER_PATCH)
         for (i64 column = 0; column < columns; column += LANES)
-            transform(taps_of(taps + column, &weights, channel, false), points_at(sums + column, PANEL_COLUMNS), TO_TAPS);
+            transform(taps_of(taps + column, &weights, channel, false),
+                      points_at(sums + column, PANEL_COLUMNS), TO_TAPS);
 
-    float *totals = job->totals + (panel * ceil_divide(plan->source.channels, LANES) + block) * BLOCK_TAP_FLOATS;
+    float *totals =
+        job->totals + (panel * ceil_divide(plan->source.channels, LANES) + block) * BLOCK_TAP_FLOATS;
     for (i64 at = 0; at < weights.block.row_count * PANEL_COLUMNS; at += PANEL_COLUMNS) {
         if (!is_first) add_vectors(taps + at, totals + at, columns);
         if (!is_last) memcpy(totals + at, taps + at, PANEL_COLUMNS * sizeof(float));
@@ -73,30 +77,38 @@ static void multiply_round(const void *context, i64 first, i64 end, i64 share) {
     Step depth[ROUND_PATCHES];
     i64 row_offsets[TASK_CHANNELS];
     even_steps(depth, patches, LANES);
-    for (i64 row = 0; row < TASK_CHANNELS; row++) row_offsets[row] = row / LANES * job->inputs.block_step + row % LANES;
+    for (i64 row = 0; row < TASK_CHANNELS; row++)
+        row_offsets[row] = row / LANES * job->inputs.block_step + row % LANES;
 
     for (i64 task = first; task < end; task++) {
         const i64 panel = task / job->groups, group = task % job->groups;
         const i64 start = blocks * group / job->groups, stop = blocks * (group + 1) / job->groups;
         const float *inputs = job->inputs.values + start * job->inputs.block_step;
         const float *gradients = job->gradients + panel * POINTS * job->gradient_point_step;
-        PointProduct product = {row_offsets, depth, lesser(stop * LANES, plan->source.channels) - start * LANES, patches,
-                                ceil_divide(panel_channels(plan, panel), LANES), SUMS_PER_PATCH};
+        PointProduct product = {row_offsets,
+                                depth,
+                                lesser(stop * LANES, plan->source.channels) - start * LANES,
+                                patches,
+                                ceil_divide(panel_channels(plan, panel), LANES),
+                                SUMS_PER_PATCH};
         for (i64 point = 0; point < POINTS; point++, gradients += job->gradient_point_step)
             multiply_at_point(&product, inputs + point * job->inputs.point_step, gradients,
                               gradients + job->gradient_point_step, sums + point * PANEL_COLUMNS);
         for (i64 block = start; block < stop; block++)
-            add_taps(job, panel, block, sums + (block - start) * LANES * SUMS_PER_PATCH, (RunSpace *)workspace);
+            add_taps(job, panel, block, sums + (block - start) * LANES * SUMS_PER_PATCH,
+                     (RunSpace *)workspace);
     }
 }
 
 static i64 winograd_weight_gradient(const Layer *layer, const Call *call) {
     GradientJob job = {.plan = plan_patches(layer, call), .layer = layer, .call = call};
     const Patching *plan = &job.plan;
-    const i64 threads = call->threads, panels = panel_count(plan), blocks = ceil_divide(plan->source.channels, LANES);
+    const i64 threads = call->threads, panels = panel_count(plan),
+              blocks = ceil_divide(plan->source.channels, LANES);
     const i64 rounds = ceil_divide(plan->runs, ROUND_PATCHES / plan->run_patches);
     const i64 round_runs = ceil_divide(plan->runs, rounds), patches = round_runs * plan->run_patches;
-    job.groups = lesser(round_up(ceil_divide(blocks, TASK_BLOCKS), threads / common_divisor(panels, threads)), blocks);
+    job.groups =
+        lesser(round_up(ceil_divide(blocks, TASK_BLOCKS), threads / common_divisor(panels, threads)), blocks);
     job.inputs = source_points_shape(plan, patches);
     job.gradient_point_step = staggered(patches * PANEL_COLUMNS);
     reserve(&job.share_bytes, sizeof(RunSpace));
