@@ -16,6 +16,7 @@ from uncliff.model.evidence import Evidence
 _LONGEST_CAPTURE_SECONDS = 180.0
 _LONGEST_STARTUP_SECONDS = 600.0
 _SHORTEST_STARTUP_SECONDS = 30.0
+_WORKER_START_SECONDS = 6.0
 _OWN_SECONDS = 85.0  # The whole job, less the script's own steps.
 
 
@@ -38,7 +39,6 @@ def diagnose(runner: Runner, options: Options, progress: Progress) -> tuple[Evid
         evidence.notes.insert(
             0, f"The script {describe_status(first.status)}; this is what it did until then."
         )
-    make_plan(evidence, options, progress)
 
     def seconds_left() -> float:
         budget = options.budget_seconds
@@ -46,8 +46,11 @@ def diagnose(runner: Runner, options: Options, progress: Progress) -> tuple[Evid
         return allowed - (time.monotonic() - start - runner.step_seconds)
 
     evidence.unproven = _why_not_run_again(first, options)
+    proof_seconds = 0.0 if evidence.unproven else 2 * first.overhead_seconds
+    make_plan(evidence, options, progress, seconds_left() - proof_seconds - _WORKER_START_SECONDS)
     if evidence.unproven is None:
         Prover(evidence, runner, first, options, progress, seconds_left).prove()
+    evidence.script_step_seconds = runner.step_seconds
     return evidence, first.status
 
 

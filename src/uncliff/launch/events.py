@@ -13,6 +13,7 @@ from typing import Literal, Protocol
 import msgspec
 from msgspec import Struct, field
 
+from uncliff.errors import UncliffError
 from uncliff.model.plan import Plan
 from uncliff.model.problem import Operand, Problem
 from uncliff.model.profile import CallSite, StepKind, ValueStatistics
@@ -54,8 +55,9 @@ class Totals(Struct):
     data_seconds: float = 0.0
     system_seconds: float = 0.0
     page_faults: int = 0
-    python_samples: int = 0
-    other_samples: int = 0
+    bookkeeping_seconds: float = 0.0  # uncliff's own, which no step includes.
+    sampled_python_seconds: float = 0.0
+    sampled_other_seconds: float = 0.0
     compiled_graphs: int = 0
     peak_memory_bytes: int = 0
     packed_weight_bytes: int = 0
@@ -135,13 +137,13 @@ class EventWriter:
 
 
 def read_events(path: Path) -> list[Event]:
-    return decode_events(path.read_bytes().splitlines())
+    # A kill can cut the last line short.
+    return decode_events(path.read_bytes().split(b"\n")[:-1])
 
 
 def decode_events(lines: list[bytes]) -> list[Event]:
     decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
-    events = []
-    for line in lines:
-        with contextlib.suppress(msgspec.DecodeError):  # A kill can cut the last line short.
-            events.append(decoder.decode(line))
-    return events
+    try:
+        return [decoder.decode(line) for line in lines]
+    except msgspec.DecodeError as error:
+        raise UncliffError(f"The log of the script's run is damaged ({error}). Is the disk full?") from None

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 
 class ForkedWorker:
-    """Has the parts of Popen that a worker needs. It sleeps until its first request."""
+    """Has the parts of Popen that a worker needs. It sleeps, and takes no time from the script, until woken."""
 
     def __init__(self, serve: Callable[[], None]) -> None:
         (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()
@@ -26,6 +26,10 @@ class ForkedWorker:
         self.stdin, self.stdout = os.fdopen(to_worker, "wb"), os.fdopen(from_worker, "rb")
         self._owner = os.getpid()
         self._status: int | None = None
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.stdin.fileno(), b"\n")
 
     def wait(self) -> int:
         if self._status is None:
@@ -56,6 +60,8 @@ def _become_worker(requests: int, replies: int, serve: Callable[[], None]) -> No
             if descriptor >= 2 and descriptor != nothing:
                 os.dup2(nothing, descriptor)
         sys.stdout = sys.stderr = os.fdopen(nothing, "w")
+        if not os.read(0, 1):
+            return
         # The forking thread's OpenMP pool did not survive the fork. A new thread makes its own.
         worker = threading.Thread(target=serve)
         worker.start()

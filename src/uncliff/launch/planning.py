@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,7 +54,10 @@ def worker_for(profile: Profile) -> contextlib.closing[Worker]:
     return contextlib.closing(Worker(int(_WORKER_MEMORY_FACTOR * profile.peak_memory_bytes)))
 
 
-def make_plan(evidence: Evidence, options: Options, progress: Progress) -> None:
+def make_plan(
+    evidence: Evidence, options: Options, progress: Progress, spare_seconds: float = math.inf
+) -> None:
+    """`spare_seconds` shortens the default racing time of a script that is slow to start."""
     profile = evidence.profile
     with worker_for(profile) as worker:
         progress("Measuring the device")
@@ -61,7 +65,10 @@ def make_plan(evidence: Evidence, options: Options, progress: Progress) -> None:
         proposal = propose_settings(profile, worker, unsafe=options.unsafe)
         evidence.trials = proposal.trials
         threads = proposal.settings.threads or profile.threads
-        racer = Racer(worker, options.race_seconds, threads=threads, unsafe=options.unsafe)
+        seconds = options.race_seconds
+        if options.budget_seconds is None:
+            seconds = min(seconds, max(spare_seconds, _RACE_SECONDS / 2))
+        racer = Racer(worker, seconds, threads=threads, unsafe=options.unsafe)
         evidence.races = racer.race_profile(profile, evidence.limits, lambda *done: progress("Racing", *done))
     if worker.missing_kernels:
         evidence.notes.append(worker.missing_kernels)

@@ -10,7 +10,7 @@ from uncliff.launch.recording import Recording, Step
 from uncliff.model.problem import Problem
 from uncliff.model.profile import OperatorProfile, Profile, StepTime, ValueStatistics
 
-_FEWEST_SAMPLES = 10
+_LEAST_SAMPLED_SECONDS = 0.04
 
 
 def profile_of(recording: Recording) -> Profile:
@@ -75,6 +75,8 @@ def _operators(
         earlier = values.get(problem, sampled.values)
         values[problem] = tuple(new or old for new, old in zip(sampled.values, earlier, strict=True))
 
+    warm_up = recording.steps[: recording.warm_up_steps]
+    earlier = {called[index].problem for step in warm_up for mark in step.marks for index in mark.calls}
     operators = []
     for problem, count in counts.items():
         first = first_return.get(problem)
@@ -86,6 +88,7 @@ def _operators(
                 calls_per_step=count / len(steps),
                 seconds_per_step=seconds[problem] / len(steps),
                 first_call_seconds=first.seconds if first else seconds[problem],
+                warm=problem in earlier or (first is not None and seconds[problem] > 2 * first.seconds),
                 share_of_steps=len(steps_seen[problem]) / len(steps),
                 outputs=first.outputs if first else None,
                 values=values.get(problem, ()),
@@ -101,9 +104,13 @@ def _step_time(steps: list[Step], heavy_seconds: float) -> StepTime:
     # Operators on several threads can add up to more than the clock shows.
     seconds = max(fmean(step.seconds for step in steps), heavy_seconds + data_seconds)
     rest = seconds - heavy_seconds - data_seconds
-    python_samples = after.python_samples - before.python_samples
-    samples = python_samples + after.other_samples - before.other_samples
-    python_seconds = rest * python_samples / samples if samples >= _FEWEST_SAMPLES else None
+    in_python = after.sampled_python_seconds - before.sampled_python_seconds
+    sampled = in_python + after.sampled_other_seconds - before.sampled_other_seconds
+    # The samples include uncliff's bookkeeping, which is Python and is not the script's.
+    own = (after.bookkeeping_seconds - before.bookkeeping_seconds) / len(steps)
+    python_seconds = (
+        max(0.0, (rest + own) * in_python / sampled - own) if sampled > _LEAST_SAMPLED_SECONDS else None
+    )
     return StepTime(
         seconds=seconds,
         heavy_operator_seconds=heavy_seconds,

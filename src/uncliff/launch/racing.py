@@ -107,7 +107,12 @@ class Racer:
         problem, outputs = other
         estimate = race.stock_seconds * flops(problem) / flops(operator.problem)
         stand_in = replace(
-            operator, problem=problem, outputs=outputs, calls_per_step=1.0, seconds_per_step=estimate
+            operator,
+            problem=problem,
+            outputs=outputs,
+            calls_per_step=1.0,
+            seconds_per_step=estimate,
+            warm=True,
         )
         return self._race(stand_in, only=race.winner.candidate).winner is not None
 

@@ -49,7 +49,7 @@ class Script:
             read_cells(Path(self.name))
         else:
             _check_file(Path(self.name))
-        if importlib.util.find_spec("torch") is None:
+        if not _installed("torch"):
             raise UncliffError(
                 f"PyTorch is not installed for {sys.executable}. "
                 "Install uncliff in the environment that your script runs in."

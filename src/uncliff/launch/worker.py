@@ -24,6 +24,7 @@ _PROGRAM = (
     "import sys; sys.path[:] = filter(None, sys.path); import uncliff.pytorch.racing.serve as s; s.serve()"
 )
 _START_SECONDS = 120.0
+_WAKE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 WorkerProcess: TypeAlias = "subprocess.Popen[bytes] | ForkedWorker"
@@ -82,6 +83,7 @@ class Worker:
         if self._forked:
             process, self._forked = self._forked, None
             self._resources.callback(process.close)
+            process.wake()
         else:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             command = [sys.executable, "-c", _PROGRAM]
@@ -89,7 +91,7 @@ class Worker:
         self._process = process
         self._replies, self._idle_bytes = queue.Queue(), 0
         threading.Thread(target=_read_replies, args=(process.stdout, self._replies), daemon=True).start()
-        ready = self._next(STOCK, _START_SECONDS)
+        ready = self._next(STOCK, _WAKE_SECONDS if isinstance(process, ForkedWorker) else _START_SECONDS)
         assert isinstance(ready, Ready)
         self.missing_kernels, self._idle_bytes = ready.missing_kernels, self._resident_bytes()
         return process

@@ -21,6 +21,7 @@ class Evidence:
     trials: ProcessTrials = field(default_factory=ProcessTrials)
     speedup: Speedup | None = None
     proof: Proof | None = None
+    script_step_seconds: float = 0.0  # Over all runs.
     unproven: str | None = None  # Why there was no end-to-end test.
     dropped: str | None = None  # Why a plan that was tried is not kept.
     notes: list[str] = field(default_factory=list)

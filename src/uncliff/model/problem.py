@@ -16,7 +16,7 @@ HALF_DTYPES = ("float16", "bfloat16")
 FLOAT_DTYPES = ("float32", *HALF_DTYPES)
 _ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
 
-Option = bool | int | float | str | tuple[int, ...] | None
+Option = bool | int | float | str | tuple[int | bool, ...] | None
 
 
 class Operand(Struct, frozen=True, array_like=True):

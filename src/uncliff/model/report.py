@@ -73,6 +73,7 @@ class Report(Struct, frozen=True, kw_only=True):
     speedup: Speedup | None = None
     proof: Proof | None = None
     notes: list[str] = field(default_factory=list)
+    script_step_seconds: float = 0.0  # Of the command's time, that in the script's own steps.
     next_command: str | None = None
     machine: Machine | None = None
     limits: dict[str, Limits] = field(default_factory=dict)  # By device.

@@ -55,9 +55,6 @@ def activate_auto(race_share: float, undo: ExitStack, warn: Callable[[str], None
 
 
 def _serve() -> None:
-    import select
-
-    select.select([0], [], [])  # Until it is needed, the worker takes no time from the script.
     from uncliff.pytorch.racing.serve import serve
 
     dispatch.set_policy(None)
@@ -132,7 +129,7 @@ class AutoKernels:
                 synchronize(problem.device)
                 call_seconds = time.perf_counter() - start
                 if call_seconds > _QUICK_CALL_SECONDS:
-                    account.add(_observed(problem, operands, result, call_seconds))
+                    account.add(_observed(problem, operands, result, call_seconds, warm=calls > 1))
             if call_seconds > _QUICK_CALL_SECONDS:
                 account.seconds += call_seconds
                 self._race_what_is_due()
@@ -177,7 +174,7 @@ class AutoKernels:
 
 
 def _observed(
-    problem: Problem, operands: tuple[Tensor | None, ...], result: object, seconds: float
+    problem: Problem, operands: tuple[Tensor | None, ...], result: object, seconds: float, *, warm: bool
 ) -> OperatorProfile:
     training = torch.is_grad_enabled() or torch._C._current_autograd_node() is not None
     return OperatorProfile(
@@ -187,6 +184,7 @@ def _observed(
         calls_per_step=1.0,
         seconds_per_step=seconds,
         first_call_seconds=seconds,
+        warm=warm,
         outputs=tuple(map(describe, as_tuple(result))),
         values=tuple(map(statistics_of, operands)),
     )

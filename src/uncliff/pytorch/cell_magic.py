@@ -31,7 +31,7 @@ _LONGEST_RECORDING_SECONDS = 180.0
 _NO_SEED = -1
 
 
-class _CellLog:
+class CellLog:
     """Both the log and the stopper of a cell: at the limit the recording ends, and the cell goes on."""
 
     def __init__(self, seconds: float) -> None:
@@ -105,7 +105,7 @@ class _Magic:
 
     def _record(self, cell: str, seconds: float) -> Recording | None:
         """None if the cell was interrupted or raised, which IPython has then shown."""
-        log, start = _CellLog(seconds), time.monotonic()
+        log, start = CellLog(seconds), time.monotonic()
         with contextlib.ExitStack() as undo:
             recorder = start_recording(Job("profile", Limit(seconds, seconds), _NO_SEED), log, log, undo)
             log.on_stop = recorder.retire

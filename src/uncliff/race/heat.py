@@ -16,6 +16,7 @@ SURE_SPEEDUP = 1.6  # A model's cold caches and page faults do not undo a win of
 ERROR_FACTOR = 8.0  # "Of the stock kernel's order."
 
 _FINALISTS = 2
+_LONGEST_RETIMED_SECONDS = 4.0
 _HOPELESS_FIRST_CALL = 3.0
 _FIRST_CALL_SETUP_SECONDS = 0.005
 _HOPELESS_WARM_CALL = 1.35
@@ -59,15 +60,37 @@ class Result:
         self.entrants[runner.name] = Entrant(runner.name, outcome, seconds, shown_error)
 
 
+def warm_seconds(stock: Runner, first_call_seconds: float) -> float:
+    """Stock's time, where the script showed only a first call, which may have been mostly set-up."""
+    if first_call_seconds > _LONGEST_RETIMED_SECONDS:
+        return first_call_seconds
+    return min(stock.seconds(), stock.seconds())
+
+
 def run_heat(
     stock: Runner, candidates: list[Runner], observed_seconds: float, rounding_error: Callable[[], float]
 ) -> Result:
     """`observed_seconds` is stock's time in the script; `rounding_error`, that of a perfect kernel."""
     result = Result(observed_seconds)
-    finalists = _qualify(candidates, result)
+    while True:
+        _run_final(stock, _qualify(candidates, result), observed_seconds, rounding_error, result)
+        # One that is fast and wrong may have kept a sound one out of the final.
+        sound = [each for each in candidates if result.entrants[each.name].outcome == "slower"]
+        if result.winner or all(result.entrants[each.name].outcome != "inaccurate" for each in candidates):
+            return result
+        candidates = sound
+
+
+def _run_final(
+    stock: Runner,
+    finalists: list[Runner],
+    observed_seconds: float,
+    rounding_error: Callable[[], float],
+    result: Result,
+) -> None:
     if not finalists:
-        return result
-    fastest = min(entrant.seconds or math.inf for entrant in result.entrants.values())
+        return
+    fastest = result.entrants[finalists[0].name].seconds or 0.0
     skip_stock = observed_seconds > max(_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT * fastest)
     if not skip_stock:
         stock.seconds()
@@ -96,7 +119,6 @@ def run_heat(
         result.record(runner, "won" if accurate else "inaccurate", median(own), error)
         if accurate:
             result.winner, result.speedup = runner.name, median(ratios)
-    return result
 
 
 def _qualify(candidates: list[Runner], result: Result) -> list[Runner]:

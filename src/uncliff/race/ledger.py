@@ -37,8 +37,7 @@ class Account:
     def add(self, member: OperatorProfile) -> None:
         known = self.members.get(member.problem)
         if known or len(self.members) < _MOST_MEMBERS:
-            # The quickest call is the one without first-call costs.
-            self.members[member.problem] = min(member, known or member, key=lambda each: each.call_seconds)
+            self.members[member.problem] = member if member.warm or not known else known
 
     def group(self) -> Group:
         return Group(list(self.members.values()), sizes_of(self.earlier) if self.earlier else None)
@@ -48,7 +47,9 @@ class Account:
         """An estimate, which doubles each time that it proves too low."""
         call = min(max(member.call_seconds for member in self.members.values()), _LONGEST_TIMED_CALL_SECONDS)
         races = 3 if self.earlier or len(self.members) > 1 else 1
-        return (_FIXED_RACE_SECONDS + 6 * call * races) * 2.0**self.interruptions
+        leader = self.group().leader
+        retiming = 0.0 if leader.warm else 2 * leader.call_seconds
+        return (_FIXED_RACE_SECONDS + retiming + 6 * call * races) * 2.0**self.interruptions
 
 
 class Ledger:
@@ -93,7 +94,7 @@ class Ledger:
         account = max(
             list(self._accounts.values()), key=lambda each: each.seconds / 2**each.interruptions, default=None
         )
-        if account is None or account.seconds < _WORTH_RACING_SECONDS:
+        if account is None or not account.members or account.seconds < _WORTH_RACING_SECONDS:
             return None
         return account if setup_seconds + account.race_seconds <= self.allowance else None
 

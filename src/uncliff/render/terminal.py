@@ -23,7 +23,7 @@ _VERDICT_STYLES = {
 
 
 def print_report(report: Report, file: IO[str], *, everything: bool = False) -> None:
-    console = Console(file=file, highlight=False)
+    console = Console(file=file, highlight=False, force_jupyter=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     console.print(

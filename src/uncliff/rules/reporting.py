@@ -40,6 +40,7 @@ def report_of(evidence: Evidence, subject: str, next_command: str | None) -> Rep
         speedup=evidence.speedup,
         proof=evidence.proof,
         notes=notes,
+        script_step_seconds=evidence.script_step_seconds,
         next_command=next_command,
         machine=evidence.plan.machine,
         limits=evidence.limits,

@@ -27,12 +27,14 @@ def _sample(recorder: Recorder) -> None:
 
     intervals = random.Random(0)
     while recorder.active:
-        before, bookkeeping = times_blocked(), recorder.in_bookkeeping
-        time.sleep(intervals.uniform(0.5, 1.5) * _MEAN_INTERVAL_SECONDS)
+        before, start = times_blocked(), time.perf_counter()
+        time.sleep(interval := intervals.uniform(0.5, 1.5) * _MEAN_INTERVAL_SECONDS)
         blocked = times_blocked() - before
-        if recorder.in_loader or recorder.in_bookkeeping or bookkeeping:
+        if recorder.in_loader:
             continue
         if blocked > 1:
-            recorder.totals.python_samples += 1
+            # Python ran for as long as the lock was withheld, which is one switch interval at most.
+            waited = min(time.perf_counter() - start - interval, sys.getswitchinterval())
+            recorder.totals.sampled_python_seconds += interval + waited
         elif blocked == 1 and recorder.running is None:
-            recorder.totals.other_samples += 1
+            recorder.totals.sampled_other_seconds += interval

@@ -34,7 +34,6 @@ class Recorder:
         self._logged_state: State | None = None
         self._calls: dict[int, tuple[int, float]] = {}
         self._digests: list[Digest] = []
-        self._own_seconds = 0.0
         self._own_since = 0.0
         self._origin: float | None = None
         self._lock = threading.RLock()
@@ -51,10 +50,10 @@ class Recorder:
         if self._origin is None:
             self._origin = now
             self._stopper.work_began()
-        return now - self._origin - self._own_seconds
+        return now - self._origin - self.totals.bookkeeping_seconds
 
     def __exit__(self, *exception: object) -> None:
-        self._own_seconds += time.perf_counter() - self._own_since
+        self.totals.bookkeeping_seconds += time.perf_counter() - self._own_since
         self.in_bookkeeping = False
         self._lock.release()
 
@@ -99,7 +98,10 @@ class Recorder:
             with self._lock:
                 if self._calls or self._digests:
                     self._log_mark(
-                        None, "", 0.0, time.perf_counter() - (self._origin or 0) - self._own_seconds
+                        None,
+                        "",
+                        0.0,
+                        time.perf_counter() - (self._origin or 0) - self.totals.bookkeeping_seconds,
                     )
         running = self.running
         return running and (running[0], time.perf_counter() - running[1])

@@ -33,7 +33,8 @@ class StepHooks:
 
     def install(self) -> None:
         self._hook_modules()
-        self._hook_backward()
+        for name in ("backward", "grad"):
+            self._hook_backward(name)
         self._hook_optimizers()
         for owner, name in (
             (dataloader.DataLoader, "__iter__"),
@@ -94,8 +95,8 @@ class StepHooks:
 
         self._patch(torch.nn.Module, "_call_impl", watched_call)
 
-    def _hook_backward(self) -> None:
-        backward, recorder = torch.autograd.backward, self._recorder
+    def _hook_backward(self, name: str) -> None:
+        backward, recorder = getattr(torch.autograd, name), self._recorder
 
         @hidden
         def note_loss(tensors: object) -> float:
@@ -105,18 +106,19 @@ class StepHooks:
 
         @functools.wraps(backward)
         @never_compiled
-        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched_backward(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not recorder.active or recorder.in_backward:
-                return backward(tensors, *args, **kwargs)
-            start = note_loss(tensors)
+                return backward(*args, **kwargs)
+            start = note_loss(args[0] if args else kwargs.get("tensors", kwargs.get("outputs")))
             recorder.in_backward = True
             try:
-                backward(tensors, *args, **kwargs)
+                gradients = backward(*args, **kwargs)
             finally:
                 recorder.in_backward = False
-            return self._end("backward", "backward", start)
+            self._end("backward", name, start)
+            return gradients
 
-        self._patch(torch.autograd, "backward", watched_backward)
+        self._patch(torch.autograd, name, watched_backward)
 
     def _hook_optimizers(self) -> None:
         initialize, recorder = torch.optim.Optimizer.__init__, self._recorder

@@ -1,0 +1,76 @@
+"""Runs an unedited workload one step at a time: `arm.py ENGINE SCRIPT [ARGS]`.
+
+After each "step" line it prints its peak memory and waits for a line on standard input, so that
+several arms can take turns on a quiet machine.
+"""
+
+import builtins
+import importlib
+import runpy
+import sys
+import tempfile
+
+import torch
+
+from uncliff.system.usage import process_usage
+
+
+def compiled(module, args, kwargs):
+    module.compile()
+    return module
+
+
+def in_onnx_runtime(module, args, kwargs):
+    import onnxruntime
+    from torch.utils._pytree import tree_flatten, tree_unflatten
+
+    structure = tree_flatten(module(*args, **kwargs))[1]
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode(False), torch.no_grad():
+        torch.onnx.export(module, tuple(each.clone() for each in args), f"{folder}/model.onnx", verbose=False)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    names = [each.name for each in session.get_inputs()]
+
+    def run(*inputs):
+        outputs = session.run(None, {name: each.numpy() for name, each in zip(names, inputs, strict=True)})
+        return tree_unflatten(list(map(torch.from_numpy, outputs)), structure)
+
+    return run
+
+
+def convert_outermost_modules(convert):
+    call, converted = torch.nn.Module.__call__, {}
+
+    def outermost(module, *args, **kwargs):
+        torch.nn.Module.__call__ = call  # The engine must see plain modules.
+        try:
+            if module not in converted:
+                converted[module] = convert(module, args, kwargs)
+            return converted[module](*args, **kwargs)
+        finally:
+            torch.nn.Module.__call__ = outermost
+
+    importlib.import_module("torch._dynamo")  # It records the original __call__ when it is imported.
+
+    torch.nn.Module.__call__ = outermost
+
+
+def pause_after_each_step():
+    show = builtins.print
+
+    def pausing(*words, **options):
+        if not (words and str(words[0]).startswith("step ")):
+            return show(*words, **options)
+        show(*words, "peak", process_usage().peak_memory_bytes, flush=True)
+        return sys.stdin.readline() or sys.exit()
+
+    builtins.print = pausing
+
+
+if __name__ == "__main__":
+    engine, sys.argv = sys.argv[1], sys.argv[2:]
+    if engine != "eager":
+        convert_outermost_modules({"compile": compiled, "onnxruntime": in_onnx_runtime}[engine])
+    pause_after_each_step()
+    runpy.run_path(sys.argv[0], run_name="__main__")

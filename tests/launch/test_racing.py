@@ -1,0 +1,59 @@
+"""Races in the real worker, against candidates that misbehave."""
+
+import contextlib
+
+from tests.examples import operand, product, profiled
+from uncliff.launch.racing import Racer
+from uncliff.launch.worker import Worker
+from uncliff.model.problem import Problem
+from uncliff.race.grouping import Group
+
+PLUGIN = """
+    import ctypes, time, torch
+    from uncliff.pytorch.candidates.candidate import Candidate
+
+    def hoard(a, b):
+        kept = [torch.ones(2**24) for _ in range(16)]
+        time.sleep(60)
+
+    KERNELS = {
+        "crashes": lambda a, b: ctypes.string_at(0),
+        "hangs": lambda a, b: time.sleep(600),
+        "hoards": hoard,
+        "lies": lambda a, b: a.new_zeros(len(a), b.shape[1]),
+        "reshapes": lambda a, b: a.new_zeros(1),
+    }
+    CANDIDATES = [
+        Candidate(name, name, name, lambda problem, kernel=kernel: kernel, also_in_float32=False)
+        for name, kernel in KERNELS.items()
+    ]
+"""
+
+
+def test_a_candidate_that_crashes_hangs_hoards_or_lies_loses_alone(write, monkeypatch, tmp_path):
+    write("unruly.py", PLUGIN)
+    write("unruly-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: unruly\nVersion: 1\n")
+    write("unruly-1.dist-info/entry_points.txt", "[uncliff.candidates]\nunruly = unruly:CANDIDATES\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    # Stock is said to be slow, so that any sound candidate beats it.
+    with contextlib.closing(Worker(memory_limit_bytes=1)) as worker:
+        race = Racer(worker, 200, threads=1, unsafe=False).race_group(
+            Group([profiled(product(256, 64, 256), 0.7)])
+        )
+    outcomes = {each.candidate: each.outcome for each in race.entrants}
+    expected = {"crashes": "crashed", "hangs": "hung", "hoards": "out of memory", "reshapes": "failed"}
+    assert expected.items() <= outcomes.items()
+    assert outcomes["lies"] != "won"
+    assert race.winner.error < 1e-6
+
+
+def test_varying_shapes_get_a_checked_range_and_a_call_that_never_returned_gets_strides():
+    def half(rows):
+        return Problem("mm", "cpu", (operand(rows, 64, dtype="float16"), operand(64, 64, dtype="float16")))
+
+    members = [profiled(half(rows), 5.0, outputs=None) for rows in (70, 100)]
+    with contextlib.closing(Worker()) as worker:
+        race = Racer(worker, 200, threads=1, unsafe=False).race_group(Group(members))
+    assert race.outputs == (operand(100, 64, dtype="float16"),)
+    assert (race.sizes.smallest, race.sizes.largest) == ((35, 64, 64), (100, 64, 64))
+    assert not race.winner.lowers_precision

@@ -1,0 +1,45 @@
+import contextlib
+
+import pytest
+
+from uncliff.launch.events import Job, Limit, decode_events
+from uncliff.launch.profiling import profile_of
+from uncliff.launch.recording import Recording
+from uncliff.model.machine import Machine
+from uncliff.model.plan import Plan, PlanEntry
+from uncliff.model.storage import to_json
+from uncliff.pytorch.candidates.registry import all_candidates
+from uncliff.pytorch.capture.session import start_recording
+from uncliff.pytorch.cell_magic import CellLog
+from uncliff.pytorch.devices import device_name, framework_build
+
+
+@pytest.fixture
+def record():
+    """Runs a step several times under capture, in this process."""
+
+    def record(step, times=3, mode="profile", plan=None):
+        log = CellLog(600)
+        with contextlib.ExitStack() as undo:
+            start_recording(Job(mode, Limit(600, 600, steps=10**6), -1, plan), log, log, undo)
+            for _ in range(times):
+                step()
+            log.stop()
+        return Recording(decode_events(log.lines), 0, 0.0)
+
+    return record
+
+
+@pytest.fixture
+def plan_for(record, write):
+    """Writes a plan that gives each of a step's problems to the first named candidate that takes it."""
+
+    def plan_for(step, *names, **fields):
+        entries = []
+        for operator in profile_of(record(step, times=1)).operators:
+            takers = [name for name in names if all_candidates()[name].build(operator.problem)]
+            entries += [PlanEntry(name, 2.0, operator.problem, operator.outputs) for name in takers[:1]]
+        machine = Machine(framework_build(), {"cpu": device_name("cpu")})
+        return write("plan.json", to_json(Plan(**{"machine": machine, "entries": entries} | fields)))
+
+    return plan_for

@@ -1,0 +1,17 @@
+from tests.examples import product, profiled
+from uncliff.model.sizes import SizeRange
+from uncliff.race.grouping import group_operators
+
+
+def test_shapes_that_vary_share_one_race_and_a_range():
+    (group,) = group_operators(
+        [profiled(product(rows, 64, 64), 1, share_of_steps=0.2) for rows in (70, 100, 90)]
+    )
+    assert group.leader.problem == product(100, 64, 64)
+    assert group.size_range(may_grow=True) == SizeRange((35, 64, 64), (150, 64, 64))
+    assert group.size_range(may_grow=False).largest == (100, 64, 64)
+
+
+def test_shapes_that_stay_are_raced_each_on_its_own():
+    groups = group_operators([profiled(product(rows, 64, 64), 1) for rows in (70, 100)])
+    assert [group.size_range(may_grow=True) for group in groups] == [None, None]

@@ -1,0 +1,137 @@
+import pytest
+from msgspec.structs import replace
+
+from tests.examples import evidence_of, operand, product, profiled
+from uncliff.model.plan import StartupSettings, entries_from
+from uncliff.model.race import Entrant, Race, Winner
+from uncliff.model.report import Agreement, Proof, Speedup
+from uncliff.model.trials import AutogradTrial, DenormalTrial, ProcessTrials, ThreadTrial
+from uncliff.rules.reporting import report_of
+
+PROBLEM = product(1000, 1000, 1000)  # 20 ms at the limit.
+
+
+def report(evidence):
+    return report_of(evidence, "train.py", None)
+
+
+def codes(evidence):
+    return [(finding.code, finding.severity) for finding in report(evidence).findings]
+
+
+def with_winner(evidence, speedup):
+    winner = Winner("onednn", "oneDNN", "MKL is slow", speedup, 1e-7)
+    evidence.races = [Race(PROBLEM, 1.0, [], winner, (operand(1000, 1000),))]
+    evidence.plan = replace(evidence.plan, entries=entries_from(evidence.races))
+    return evidence
+
+
+def proven(evidence, speedup, status="agree"):
+    evidence.speedup = speedup
+    evidence.proof = Proof([], 1.0, 1 / speedup.median, 100, 100, Agreement(status, "losses", 1e-6, None, 1))
+    return evidence
+
+
+def test_a_step_near_the_limit_is_healthy_with_no_finding():
+    found = report(evidence_of(profiled(PROBLEM, 0.025)))
+    assert (found.verdict, found.findings, found.shares_of_limit) == ("healthy", [], [pytest.approx(0.8)])
+
+
+def test_a_cliff_with_no_fix_is_slow_and_says_what_was_tried():
+    evidence = evidence_of(profiled(PROBLEM, 1.0))
+    evidence.races = [Race(PROBLEM, 1.0, [Entrant("onednn", "slower")])]
+    found = report(evidence)
+    assert found.verdict == "slow"
+    assert "2% of this CPU's limit" in found.findings[0].message
+    assert "tried onednn" in found.findings[0].fix
+
+
+def test_a_proven_plan_names_the_layers_the_line_and_the_saving():
+    operator = profiled(PROBLEM, 1.0, modules=["stages.2.0.fc", "stages.2.1.fc"], pass_="weight gradient")
+    found = report(proven(with_winner(evidence_of(operator), 4.0), Speedup(3.9, 3.7, 4.1)))
+    (finding,) = found.findings
+    assert found.verdict == "faster"
+    assert found.summary.startswith(
+        "3.9x faster with the plan (1.00 s -> 0.26 s a step, 95% interval 3.7-4.1x)"
+    )
+    assert (finding.layer, finding.location, finding.saves_seconds) == (
+        "stages.2.*.fc (2)",
+        "train.py:7",
+        0.75,
+    )
+    assert "weight gradient" in finding.message
+
+
+def test_an_unproven_plan_claims_no_speedup():
+    evidence = with_winner(evidence_of(profiled(PROBLEM, 1.0)), 4.0)
+    evidence.unproven = "--no-confirm was given"
+    assert (report(evidence).verdict, report(evidence).speedup) == ("inconclusive", None)
+
+
+def test_a_dropped_plan_is_inconclusive_and_promises_no_saving():
+    evidence = proven(with_winner(evidence_of(profiled(PROBLEM, 1.0)), 4.0), Speedup(1.3, 0.9, 1.8))
+    evidence.drop_plan("its gain could not be told from noise")
+    found = report(evidence)
+    assert (found.verdict, found.findings[0].saves_seconds) == ("inconclusive", None)
+
+
+def test_a_script_that_goes_nan_is_told_so_beside_its_diagnosis():
+    evidence = with_winner(evidence_of(profiled(PROBLEM, 1.0), first_non_finite_step=1), 4.0)
+    found = report(proven(evidence, Speedup(3.9, 3.7, 4.1), "non-finite"))
+    assert [finding.code for finding in found.findings] == ["slow-kernel", "non-finite"]
+    assert "cannot be compared" in found.summary
+
+
+def test_first_calls_alone_raise_no_alarm():
+    found = report(evidence_of(profiled(PROBLEM, 0.3), steps=1))
+    assert (found.verdict, found.findings) == ("inconclusive", [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"data": 0.1, "loader_workers": 0}, [("input-bound", "warning")]),
+        ({"data": 0.001, "loader_workers": 0}, []),
+        ({"other": 1.0}, [("overhead-bound", "info")]),
+        ({"recompiles": [1]}, []),
+        ({"recompiles": [1, 2, 3]}, [("recompiles", "warning")]),
+        ({"host_syncs": {"train.py:9": 1.0}}, []),
+        ({"host_syncs": {"train.py:9": 64.0}}, [("host-sync", "info")]),
+    ],
+)
+def test_causes_in_the_script(fields, expected):
+    assert codes(evidence_of(profiled(PROBLEM, 0.025), **fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("trials", "expected"),
+    [
+        (ProcessTrials(2, threads=ThreadTrial(32, 2, 5.0)), [("thread-oversubscription", "warning")]),
+        (ProcessTrials(2, denormals=DenormalTrial(PROBLEM, 20.0, 0.025)), [("denormals", "warning")]),
+        (
+            ProcessTrials(2, autograd=AutogradTrial((1.0, 1.0), (200, 100))),
+            [("autograd-in-inference", "info")],
+        ),
+        (ProcessTrials(2, autograd=AutogradTrial((1.02, 1.0), (101, 100))), []),
+    ],
+)
+def test_causes_found_by_experiment(trials, expected):
+    evidence = evidence_of(profiled(PROBLEM, 0.025))
+    evidence.trials = trials
+    assert codes(evidence) == expected
+
+
+def test_flushing_denormals_asks_for_unsafe_fixes_until_it_is_planned():
+    evidence = evidence_of(profiled(PROBLEM, 0.025))
+    evidence.trials = ProcessTrials(2, denormals=DenormalTrial(PROBLEM, 20.0, 0.025))
+    assert "--unsafe-fixes" in report(evidence).findings[0].fix
+    evidence.plan = replace(evidence.plan, startup_settings=StartupSettings(flush_denormals=True))
+    assert "--unsafe-fixes" not in report(evidence).findings[0].fix
+
+
+@pytest.mark.parametrize(("warm_seconds", "expected"), [(0.021, [("shape-churn", "info")]), (0.058, [])])
+def test_new_shapes_are_a_finding_only_where_they_cost(warm_seconds, expected):
+    problems = [product(1000 + rows, 1000, 1000) for rows in range(4)]
+    evidence = evidence_of(*(profiled(each, 0.015, calls=0.25, share_of_steps=0.25) for each in problems))
+    evidence.races = [Race(problems[-1], warm_seconds, [])]
+    assert codes(evidence) == expected

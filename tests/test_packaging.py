@@ -1,0 +1,34 @@
+"""The wheel, away from the checkout."""
+
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_without_a_compiler_it_installs_asks_for_no_torch_and_says_what_it_lacks(python, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "src",
+        source / "src",
+        ignore=shutil.ignore_patterns("*.so", "*.pyd", "*.egg-info", "__pycache__"),
+    )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", "uncliff.pth"):
+        shutil.copy(ROOT / name, source)
+    built = python(
+        "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source, env={"CC": "no-such-compiler"}
+    )
+    assert built.returncode == 0, built.stdout + built.stderr
+
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
+        wheel.extractall(tmp_path / "site")
+    assert any(name.endswith("purelib/uncliff.pth") for name in names)
+    assert "uncliff/launch/boot/sitecustomize.py" in names
+    assert "Requires-Dist: torch" not in metadata
+
+    code = "from uncliff.pytorch.kernels.cpu import unavailable_reason as why; print(why())"
+    assert "compiler" in python("-c", code, env={"PYTHONPATH": os.fspath(tmp_path / "site")}).stdout
