@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from uncliff.model.convolution import Convolution
+from uncliff.model.naming import RECURRENT_OPERATORS
 from uncliff.model.problem import CONVOLUTION, Problem, item_bytes
 
 
@@ -22,7 +23,21 @@ def flops(problem: Problem) -> int:
     if "rnn_layer" in problem.operator:
         tokens = math.prod(problem.operand(0).shape[:-1])
         return 2 * tokens * (problem.operand(1).elements + problem.operand(2).elements) * (1 + backward)
+    if problem.operator in RECURRENT_OPERATORS:
+        return _recurrent_flops(problem)
     return 0
+
+
+def _recurrent_flops(problem: Problem) -> int:
+    """Of both passes: each weight is in a forward product, one for its input's gradient and one for its own."""
+    tokens, followed = math.prod(problem.operand(0).shape[:-1]), problem.options.get("gradients")
+    followed = followed if isinstance(followed, tuple) else ()
+    weights = [(index, each) for index, each in enumerate(problem.operands) if each and len(each.shape) == 2]
+    total = 0
+    for index, weight in weights:
+        passes_back = 0 in followed if index == weights[0][0] else bool(followed)
+        total += 2 * tokens * weight.elements * (1 + passes_back + (index in followed))
+    return total
 
 
 def bytes_moved(problem: Problem) -> int:

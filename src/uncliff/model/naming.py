@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from uncliff.model.convolution import Convolution
 from uncliff.model.problem import Problem
 
+RECURRENT_OPERATORS = ("lstm", "gru")
+
 _KIND_BY_WORD = {
     "attention": "attention",
     "rnn": "LSTM",
+    "lstm": "LSTM",
+    "gru": "GRU",
     "layer_norm": "layer normalisation",
     "gelu": "GELU",
     "bmm": "batched matrix product",
@@ -37,6 +41,8 @@ def shapes_of(problem: Problem) -> str:
         return ", ".join(parts)
     if problem.operator.endswith("mm"):
         return f"{_by(problem.operand(-2).shape)} by {_by(problem.operand(-1).shape)}"
+    if problem.operator in RECURRENT_OPERATORS:
+        return f"{_by(problem.operand(0).shape)} to {problem.operand(1).shape[-1]} hidden units"
     return _by(problem.operand(0).shape)
 
 

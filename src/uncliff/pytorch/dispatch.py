@@ -11,8 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from uncliff.model.naming import RECURRENT_OPERATORS
 from uncliff.model.problem import INPUT_GRADIENT, MATRIX_PRODUCTS, WEIGHT_GRADIENT, Option, Problem
 from uncliff.pytorch.hiding import hidden
+from uncliff.pytorch.recurrent import network
+from uncliff.pytorch.recurrent.eligibility import may_replace
 from uncliff.pytorch.stock import aten_name, stock_kernel, takes_tensor
 from uncliff.pytorch.tensors import Kernel, describe
 
@@ -32,7 +35,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _policy: Policy | None = None
-_overrides: dict[tuple[str, str], _Override] = {}
+_overrides: dict[tuple[str, str], _Override | _RecurrentOverride] = {}
 _registering = threading.Lock()
 
 
@@ -42,7 +45,10 @@ def set_policy(policy: Policy | None, operators: Iterable[tuple[str, str]] = ())
     wanted = {(aten_name(operator), device_type) for operator, device_type in operators}
     with _registering:
         for name, device_type in wanted - _overrides.keys():
-            if _can_override(name, device_type):
+            if name in RECURRENT_OPERATORS:
+                if device_type == "cpu":
+                    _overrides[name, device_type] = _RecurrentOverride(name)
+            elif _can_override(name, device_type):
                 _overrides[name, device_type] = _Override(name, device_type)
         _policy = policy
         forget_routes()
@@ -214,3 +220,43 @@ class _Override:
             return tuple(gradients)
 
         return backward
+
+
+class _RecurrentOverride:
+    """LSTM or GRU on the CPU. The operators inside a call that is left to stock are routed one by one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.routes: dict[tuple[Any, ...], Kernel | None] = {}
+
+        @hidden
+        def route(*args: Any) -> Any:
+            kernel = None if _thread.inside_kernel else self._kernel(args)
+            if kernel is None:
+                return network.call_composite(name, *args)
+            _thread.inside_kernel = True
+            try:
+                return kernel(*network.operands_of(args))
+            finally:
+                _thread.inside_kernel = False
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Autograd's key first: with a backend kernel alone, the operator would have no gradient.
+            for dispatch_key in ("AutogradCPU", "CPU"):
+                _library().impl(getattr(torch.ops.aten, name).input, route, dispatch_key)
+
+    def _kernel(self, args: tuple[Any, ...]) -> Kernel | None:
+        routes, policy, operands = self.routes, _policy, network.operands_of(args)
+        if policy is None or not may_replace(operands):
+            return None
+        key = (_route_key(operands, {}), args[3:], network.followed_by_autograd(operands))
+        try:
+            return routes[key]
+        except KeyError:
+            if len(routes) >= _MAX_ROUTES:
+                routes.clear()
+        problem = network.problem_of(self.name, args)
+        ordinary = network.Network.of(problem) and all(each.numel() for each in operands)
+        routes[key] = kernel = policy.kernel_for(problem, lambda: stock_kernel(problem)) if ordinary else None
+        return kernel

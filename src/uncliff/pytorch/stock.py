@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from uncliff.model.convolution import Convolution
+from uncliff.model.naming import RECURRENT_OPERATORS
 from uncliff.model.problem import INPUT_GRADIENT, WEIGHT_GRADIENT, Problem
+from uncliff.pytorch.recurrent.network import composite_kernel
 from uncliff.pytorch.tensors import Kernel
 
 
@@ -25,6 +27,8 @@ def stock_kernel(problem: Problem, call: Kernel | None = None) -> Kernel:
 
     `call` stands in for the ATen operator, to skip a trip through the dispatcher.
     """
+    if problem.operator in RECURRENT_OPERATORS:
+        return composite_kernel(problem)
     operator = getattr(torch.ops.aten, aten_name(problem.operator)).default
     target: Kernel = call or operator
     if problem.operator in (INPUT_GRADIENT, WEIGHT_GRADIENT):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +25,22 @@ def _keys_above_backend() -> torch._C.DispatchKeySet:
 _ABOVE_BACKEND = _keys_above_backend()
 
 
+@dataclass(frozen=True)
+class Differentiable:
+    """The kernel of a composite operator, which has no gradient but the one that autograd sees it make."""
+
+    kernel: Kernel
+
+    def __call__(self, *operands: Tensor | None) -> Any:
+        return self.kernel(*operands)
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_ABOVE_BACKEND):
+        yield
+
+
 def substitute(kernel: Kernel, outputs: tuple[Operand | None, ...]) -> Kernel:
     """Runs the kernel below autograd and autocast, and gives its results stock's strides."""
     expected = [(each.shape, dtype_named(each.dtype), each.strides) if each else None for each in outputs]
@@ -34,6 +53,10 @@ def substitute(kernel: Kernel, outputs: tuple[Operand | None, ...]) -> Kernel:
             raise ValueError(f"its result {index} is not of stock's shape and dtype")
         return with_strides(result, strides)
 
+    def run_with_autograd(*operands: Tensor | None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return tuple(conform(result, index) for index, result in enumerate(kernel(*operands)))
+
     def run(*operands: Tensor | None) -> Any:
         with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_ABOVE_BACKEND):
             result = kernel(*operands)
@@ -41,4 +64,4 @@ def substitute(kernel: Kernel, outputs: tuple[Operand | None, ...]) -> Kernel:
                 return conform(result, 0)
             return tuple(conform(result[index], index) for index in range(len(expected)))
 
-    return run
+    return run_with_autograd if isinstance(kernel, Differentiable) else run

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uncliff.model.convolution import Convolution
+from uncliff.model.naming import RECURRENT_OPERATORS
 from uncliff.model.problem import CONVOLUTION, HALF_DTYPES, Problem
 
 _BY_PREFIX = {"Mkldnn": "oneDNN", "Cudnn": "cuDNN", "Miopen": "MIOpen", "Mps": "MPS"}
@@ -26,6 +27,10 @@ def backend_of(problem: Problem, operands: tuple[Tensor | None, ...]) -> str:
             )
     elif "mkldnn" in problem.operator:
         return "oneDNN"
+    elif problem.operator in RECURRENT_OPERATORS:
+        fusable = problem.operator == "lstm" and torch.backends.mkldnn.is_available()
+        if fusable and problem.dtype == "float32" and torch._C._get_mkldnn_enabled():
+            return "oneDNN"
     elif problem.operator.endswith("mm"):
         return _matrix_library(problem.device_type, problem.dtype)
     return "PyTorch's own kernel"

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from uncliff.launch.events import Called, Returned, Sampled
+from uncliff.model.naming import RECURRENT_OPERATORS
 from uncliff.model.problem import CONVOLUTIONS, MATRIX_PRODUCTS, Problem
 from uncliff.model.profile import CallSite
 from uncliff.pytorch.capture.backends import backend_of
+from uncliff.pytorch.capture.composite_backward import in_timed_backward, time_backward
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
 from uncliff.pytorch.capture.values import statistics_of
@@ -21,6 +25,7 @@ from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 HEAVY_OPERATORS = (
     *CONVOLUTIONS,
     *MATRIX_PRODUCTS,
+    *RECURRENT_OPERATORS,
     "baddbmm",
     "mkldnn_rnn_layer",
     "mkldnn_rnn_layer_backward",
@@ -45,9 +50,16 @@ class OperatorTimer:
         indices: dict[CallSite, int] = {}
         calls = 0
 
+        def add_backward(site: CallSite, seconds: float) -> None:
+            """The time joins the forward call's, and is no call of its own."""
+            if site not in indices:
+                indices[site] = self._announce(problem, site, ())
+            count, total = recorder._calls.get(indices[site], (0, 0.0))
+            recorder._calls[indices[site]] = (count, total + seconds)
+
         def timed(*operands: Tensor | None) -> Any:
             nonlocal calls
-            if not recorder.active or recorder.in_loader:
+            if not recorder.active or recorder.in_loader or in_timed_backward():
                 return kernel(*operands)
             synchronize(device)
             with recorder:
@@ -70,6 +82,9 @@ class OperatorTimer:
                 recorder.add_call(index, seconds)
                 if first:
                     recorder.log.write(Returned(index, tuple(map(describe, as_tuple(result))), seconds))
+                if problem.operator in RECURRENT_OPERATORS and problem.options["gradients"]:
+                    add_seconds = functools.partial(add_backward, replace(site, pass_="backward"))
+                    time_backward(recorder, operands, result, add_seconds)
             return result
 
         return timed

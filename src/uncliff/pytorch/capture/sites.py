@@ -60,7 +60,7 @@ class CallSites:
         elif problem.operator == WEIGHT_GRADIENT:
             pass_ = "weight gradient"
         elif weight_address and node.name().startswith(_PRODUCT_NODES):
-            reads_weight = any(each is not None and each.data_ptr() == weight_address for each in operands)
+            reads_weight = any(_address(each) == weight_address for each in operands)
             pass_ = "input gradient" if reads_weight else "weight gradient"
         return replace(site, pass_=pass_)
 
@@ -73,7 +73,7 @@ class CallSites:
             if problem.operator.endswith("mm"):
                 left, right = operands[-2:]
                 weight = left if _is_parameter(left) and not _is_parameter(right) else right
-                weight_address = 0 if weight is None else weight.data_ptr()
+                weight_address = _address(weight)
             # Autograd has just made this call's node.
             self._forward[_peek_sequence_number() - 1] = (site, weight_address)
         return site
@@ -101,6 +101,11 @@ def stack_signature() -> int:
             if _distance(frame.f_code.co_filename) < 2
         )
     )
+
+
+def _address(tensor: Tensor | None) -> int:
+    """Not `data_ptr`, which a watch on the weight would take for a write."""
+    return 0 if tensor is None else hash((tensor.untyped_storage()._cdata, tensor.storage_offset()))
 
 
 def _is_parameter(tensor: Tensor | None) -> bool:

@@ -32,17 +32,37 @@ def make_operands(operator: OperatorProfile) -> Operands:
 
 def as_in_a_model(operator: OperatorProfile, operands: Operands) -> Iterator[Operands]:
     """Operands for call after call. A model reads each weight once a pass, so not from the cache."""
-    problem, weight = operator.problem, operands[-1]
-    if problem.operator not in ("mm", "addmm") or weight is None:
+    problem, weight, copies = operator.problem, operands[-1], weight_copies(operator)
+    if copies == 1:
         return itertools.repeat(operands)
-    weight_bytes = problem.operand(-1).stored_bytes
-    if weight_bytes < 4 * problem.operand(-2).stored_bytes:
-        return itertools.repeat(operands)
-    # The script's other layers are what evicts a weight, and a small model may not have enough.
-    copies = min(_LARGER_THAN_CACHE_BYTES // weight_bytes, _MOST_COPIES, 4 * len(operator.sites))
     statistics = (operator.values or (None,))[-1] or ValueStatistics()
     others = [_make(problem.operand(-1), statistics, problem.device, 0) for _ in range(copies - 1)]
     return itertools.cycle([(*operands[:-1], each) for each in (*others, weight)])
+
+
+def as_linear_layers(operator: OperatorProfile, operands: Operands) -> Iterator[Operands]:
+    """The same, with each weight a new view of a parameter that nothing else reads."""
+    *others, weight = operands
+    assert weight is not None
+    copies = [torch.nn.Parameter(weight.t().clone(), False) for _ in range(weight_copies(operator))]
+    for parameter in itertools.cycle(copies):
+        yield (*others, parameter.t())
+
+
+def weight_copies(operator: OperatorProfile) -> int:
+    problem = operator.problem
+    if problem.operator not in ("mm", "addmm"):
+        return 1
+    weight_bytes = problem.operand(-1).stored_bytes
+    if weight_bytes < 4 * problem.operand(-2).stored_bytes:
+        return 1
+    # The script's other layers are what evicts a weight, and a small model may not have enough.
+    return max(1, min(_LARGER_THAN_CACHE_BYTES // weight_bytes, _MOST_COPIES, 4 * len(operator.sites)))
+
+
+def has_fixed_weight(operator: OperatorProfile) -> bool:
+    """Whether the capture saw that the script leaves this product's weights unchanged."""
+    return False
 
 
 def _make(operand: Operand, values: ValueStatistics, device: str, seed: int) -> Tensor:

@@ -1,0 +1,65 @@
+"""LSTM and GRU as one big input product and a tight loop, on each matrix library."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from uncliff.model.problem import Problem
+from uncliff.pytorch.candidates.candidate import Candidate
+from uncliff.pytorch.candidates.support.limits import is_ordinary
+from uncliff.pytorch.candidates.support.products import ONEDNN, onednn_affine
+from uncliff.pytorch.kernels.cpu import matmul, unavailable_reason
+from uncliff.pytorch.recurrent.network import Network
+from uncliff.pytorch.recurrent.unrolled import Products, unrolled
+from uncliff.pytorch.substitute import Differentiable
+from uncliff.pytorch.tensors import Kernel
+
+_MOST_GATE_ELEMENTS = 2**31 - 1
+
+
+def _stock_affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _has_native() -> bool:
+    return unavailable_reason() is None
+
+
+def _has_onednn() -> bool:
+    return ONEDNN.serves("cpu", "float32")
+
+
+def _candidate(
+    name: str, library: str, products: Products, available: Callable[[], bool], order: int
+) -> Candidate:
+    def build(problem: Problem) -> Kernel | None:
+        network = Network.of(problem)
+        if network is None or problem.device_type != "cpu" or not is_ordinary(problem) or not available():
+            return None
+        first, second, _ = problem.operand(0).shape
+        if first * second * problem.operand(-1).shape[0] > _MOST_GATE_ELEMENTS:
+            return None
+        return Differentiable(functools.partial(unrolled, network, products))
+
+    return Candidate(
+        name=name,
+        title=f"one input product and a tight loop{library}",
+        reason="PyTorch's recurrent kernel spends too long on each time step for this shape and dtype",
+        build=build,
+        order=order,
+        also_in_float32=False,
+    )
+
+
+CANDIDATES = [
+    _candidate(
+        "recurrent-native-steps", ", with native steps", Products(matmul, _stock_affine), _has_native, 5
+    ),
+    _candidate("recurrent-native", ", on native products", Products(matmul, matmul), _has_native, 6),
+    _candidate("recurrent-onednn", ", on oneDNN", Products(onednn_affine, onednn_affine), _has_onednn, 7),
+    _candidate("recurrent-loop", "", Products(_stock_affine, _stock_affine), lambda: True, 8),
+]

@@ -1,0 +1,1 @@
+"""LSTM and GRU, which are composite operators and so are replaced above autograd."""

@@ -1,0 +1,40 @@
+"""When a composite operator may be replaced without anything in PyTorch noticing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def may_replace(operands: Iterable[Tensor]) -> bool:
+    # Autocast picks a dtype for each inner operator, which only the composite itself reproduces.
+    return are_plain(operands) and not _autocast_is_on() and not _saving_is_hooked()
+
+
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether they have memory to read, and no transform or tracer is following them."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    return forward_ad._current_level < 0 and all(
+        type(each) in _PLAIN_TYPES and each.is_cpu and torch._C._has_storage(each) for each in tensors
+    )
+
+
+def _autocast_is_on() -> bool:
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutocastCPU)
+
+
+def _saving_is_hooked() -> bool:
+    """Checkpointing needs its second forward pass to save what the first did, though a plan may end between."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
