@@ -44,7 +44,7 @@ class Reference:
             self._samples = _samples(problem, operands)
         dtype = dtype_named(problem.dtype)
         self.rounding_error: float = max(
-            (_relative_error(each.values.to(dtype), each.values) for each in self._samples if each),
+            (relative_error(each.values.to(dtype), each.values) for each in self._samples if each),
             default=0.0,
         )
 
@@ -59,11 +59,11 @@ class Reference:
                 continue
             if not isinstance(output, Tensor) or output.shape != sample.whole_shape:
                 return math.inf
-            worst = max(worst, _relative_error(_take(output, sample.picks), sample.values))
+            worst = max(worst, relative_error(_take(output, sample.picks), sample.values))
         return worst
 
 
-def _relative_error(actual: Tensor, exact: Tensor) -> float:
+def relative_error(actual: Tensor, exact: Tensor) -> float:
     # A value past the dtype's range rightly rounds to infinity.
     finite = exact.to(actual.dtype).isfinite()
     if not torch.equal(actual.isfinite(), finite) or (finite.numel() and not finite.any()):

@@ -232,9 +232,35 @@ def normalisation_cases(seed: int) -> list[Case]:
     ]
 
 
+def recurrent_cases(seed: int) -> list[Case]:
+    """The forward pass. tests/pytorch/test_recurrent.py has the gradients."""
+    draw = Draw(seed)
+    operator, states, gates = draw.choice((("lstm", 2, 4), ("gru", 1, 3)))
+    steps, batch, features, size = draw.choices((1, 2, 5, 17), k=4)
+    layers, directions = draw.choices((1, 2), k=2)
+    has_biases, batch_first = draw.choices((False, True), k=2)
+    operands = [draw.tensor((batch, steps, features) if batch_first else (steps, batch, features))]
+    operands += [draw.tensor((layers * directions, batch, size)) for _ in range(states)]
+    for cell in range(layers * directions):
+        widths = (features if cell < directions else directions * size, size)
+        operands += [draw.tensor((gates * size, width)) / width**0.5 for width in widths]
+        operands += [draw.tensor((gates * size,)) for _ in range(2 * has_biases)]
+    options: dict[str, Option] = {
+        "has_biases": has_biases,
+        "num_layers": layers,
+        "dropout": 0.0,
+        "train": False,
+        "bidirectional": directions == 2,
+        "batch_first": batch_first,
+        "gradients": (),
+    }
+    return [Case(operator, tuple(operands), options)]
+
+
 @functools.cache
 def generated_cases() -> list[Case]:
     families = [(convolution_cases, 160), (product_cases, 90), (normalisation_cases, 40)]
+    families.append((recurrent_cases, 24))
     if hasattr(torch.ops.aten, ATTENTION):
         families.append((attention_cases, 50))
     return [case for generate, count in families for seed in range(count) for case in generate(seed)]

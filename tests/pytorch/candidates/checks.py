@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tests.pytorch.candidates.cases import ATTENTION, LINEAR_OPERATORS, Case, rms
+from uncliff.pytorch import write_watch
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.stock import stock_kernel
@@ -23,6 +24,10 @@ def accepted(candidate: Candidate, cases: Iterable[Case]) -> Iterator[tuple[Case
 
 
 def library_is_absent(candidate: Candidate) -> bool:
+    if "packed" in candidate.name and not write_watch.AVAILABLE:
+        return True
+    if "mkl" in candidate.name:
+        return not torch.backends.mkl.is_available()
     if "onednn" in candidate.name:
         return not torch.backends.mkldnn.is_available()
     if "numpy" in candidate.name:

@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from uncliff.model.problem import Problem
 from uncliff.pytorch.recurrent.network import Network, gradients_of
-from uncliff.pytorch.reference import _relative_error as relative_error
+from uncliff.pytorch.reference import relative_error
 from uncliff.pytorch.tensors import Kernel, dtype_named
 
 _CHECKED_ROWS = 64  # Of each weight's gradient.

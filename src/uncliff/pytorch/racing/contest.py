@@ -139,7 +139,10 @@ def race(request: RunRace, announce: Announce) -> Race:
         for candidate, kernel in entered
     ]
     stock = _Runner(STOCK, stock_kernel(problem), track)
-    result = run_heat(stock, runners, operator.call_seconds, lambda: track.reference.rounding_error)
+    observed_seconds = operator.call_seconds
+    if track.problem.options.get("gradients") and len({site.pass_ for site in operator.sites}) < 2:
+        observed_seconds = min(stock.seconds(), stock.seconds())  # The script's time is of one pass alone.
+    result = run_heat(stock, runners, observed_seconds, lambda: track.reference.rounding_error)
     winner = None
     if result.winner:
         best = all_candidates()[result.winner]
