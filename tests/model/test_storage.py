@@ -26,7 +26,7 @@ TEXT = to_json(PLAN)
         TEXT.encode("utf-16"),
         TEXT.encode("utf-16-le"),
         TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n  ", "\n\xa0\xa0").encode(),
+        TEXT.replace(" ", "\xa0").encode(),
         f"\n```json\n{TEXT}```\n".encode(),
         json.dumps(json.loads(TEXT), sort_keys=True).encode(),
     ],

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import threading
+import time
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def on_a_thread(model):
 
 
 USES = [gradients, channels_last, inference, autocast, checkpointed, double_backward, frozen_weights, vmapped]
-USES += [on_a_thread, *([into_out] if hasattr(torch.library, "get_kernel") else [])]
+USES += [on_a_thread, into_out]
 
 
 @pytest.mark.parametrize("use", USES)
@@ -130,6 +131,25 @@ def test_stocks_errors_are_kept(model, plan_for):
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             model[4](torch.ones(4, 287))
         assert model(IMAGES[:0]).shape == (0, 5)
+
+
+def test_tensors_that_are_not_plain_pass_through(model, plan_for):
+    dense, weight = IMAGES.flatten(1), torch.ones(192, 3)
+    with uncliff.apply(plan_for(lambda: dense @ weight, *NATIVE)):
+        for sparse in (dense.to_sparse(), dense.to_sparse_csr()):
+            torch.testing.assert_close(sparse @ weight, dense @ weight, rtol=1e-4, atol=1e-4)
+        assert (dense.to("meta") @ weight.to("meta")).is_meta
+
+
+def test_other_threads_run_during_a_call_that_the_plan_leaves_to_stock(model, plan_for):
+    large, ticks = torch.ones(1500, 1500), 0
+    with uncliff.apply(plan_for(lambda: gradients(model), *NATIVE)):
+        thread = threading.Thread(target=torch.mm, args=(large, large))
+        thread.start()
+        while thread.is_alive():
+            ticks += 1
+            time.sleep(0)
+    assert ticks > 10
 
 
 def test_a_candidate_that_raises_falls_back_with_one_warning(model, plan_for, monkeypatch):

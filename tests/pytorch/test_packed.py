@@ -48,7 +48,7 @@ def _forced(request: pytest.FixtureRequest) -> Iterator[None]:
     if packed_bytes():
         gc.collect()
     packed_cache.limit_bytes.cache_clear()
-    dispatch.set_policy(_Forced(request.param), [("mm", "cpu"), ("addmm", "cpu")])
+    dispatch.set_policy(_Forced(request.param), ["mm", "addmm"])
     yield
     dispatch.set_policy(None)
     packed_cache.limit_bytes.cache_clear()

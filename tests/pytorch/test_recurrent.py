@@ -44,7 +44,7 @@ class _Forced:
 
 @contextlib.contextmanager
 def _forced(name: str = "recurrent-loop") -> Iterator[_Forced]:
-    dispatch.set_policy(policy := _Forced(name), [("lstm", "cpu"), ("gru", "cpu")])
+    dispatch.set_policy(policy := _Forced(name), ["lstm", "gru"])
     try:
         yield policy
     finally:

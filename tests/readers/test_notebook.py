@@ -20,10 +20,11 @@ def test_only_code_cells_are_read(write):
     [
         ('{"worksheets": []}', "format 4"),
         ('{"cells": [', "format 4"),
+        ('{"cells": [{"cell_type": "Code"}]}', "cell_type"),
         ('{"x": ' + "[" * 100_000, "format 4"),
         ('{"cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "notebook in R"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_anything_else_is_refused(write, text, cause):
     with pytest.raises(UncliffError, match=cause):

@@ -50,7 +50,7 @@ def to_json(document: Plan | Report) -> str:
 
 
 def _load(path: Path, document: type[_Document], kind: str, newest: int, way_out: str) -> _Document:
-    text = read_text(path, kind, MAX_FILE_BYTES, way_out)
+    text = read_text(path, kind, MAX_FILE_BYTES, way_out).replace("\N{NO-BREAK SPACE}", " ")
     if not text.startswith("{"):
         cause = "is not JSON that uncliff wrote" if text else "is empty"
         raise UncliffError(f"{path} is not an uncliff {kind}: it {cause}. {way_out}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from uncliff.model.plan import Plan
@@ -31,14 +31,15 @@ def why_foreign(plan: Plan) -> str | None:
 def activate_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> None:
     apply_settings(plan, undo, warn)
     kernels = PlannedKernels(plan.entries, plan.machine, warn)
+    if unknown := kernels.operators - set(dispatch.HEAVY_OPERATORS):
+        warn(f"the plan names operators that uncliff does not know: {', '.join(sorted(unknown))}.")
     if plan.layout is None:
         activate_policy(kernels, kernels.operators, undo)
     else:
-        convolutions = {(CONVOLUTION, device_type) for device_type in plan.machine.devices}
-        activate_policy(KeptLayout(kernels), kernels.operators | convolutions, undo)
+        activate_policy(KeptLayout(kernels), kernels.operators | {CONVOLUTION}, undo)
 
 
-def activate_policy(policy: dispatch.Policy, operators: set[tuple[str, str]], undo: ExitStack) -> None:
+def activate_policy(policy: dispatch.Policy, operators: Iterable[str], undo: ExitStack) -> None:
     def deactivate() -> None:
         if policy in _active:
             _active.remove(policy)

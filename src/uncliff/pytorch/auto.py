@@ -21,9 +21,8 @@ from uncliff.model.problem import Problem
 from uncliff.model.profile import CallSite, OperatorProfile
 from uncliff.pytorch import dispatch
 from uncliff.pytorch.activation import activate_policy
-from uncliff.pytorch.capture.operator_timer import HEAVY_OPERATORS
 from uncliff.pytorch.capture.values import statistics_of
-from uncliff.pytorch.devices import built_device_types, device_name, framework_build, synchronize
+from uncliff.pytorch.devices import device_name, framework_build, synchronize
 from uncliff.pytorch.planned import PlannedKernels
 from uncliff.pytorch.settings import apply_safe_settings
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
@@ -49,9 +48,7 @@ def activate_auto(race_share: float, undo: ExitStack, warn: Callable[[str], None
     policy = AutoKernels(race_share, ForkedWorker(_serve) if can_fork and race_share else None, warn)
     undo.callback(policy.close)
     atexit.register(policy.close)
-    activate_policy(
-        policy, {(name, device) for name in HEAVY_OPERATORS for device in built_device_types()}, undo
-    )
+    activate_policy(policy, dispatch.HEAVY_OPERATORS, undo)
 
 
 def _serve() -> None:

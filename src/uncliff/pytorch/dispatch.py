@@ -1,10 +1,8 @@
-"""Overrides ATen operators at the backend's dispatch key, and routes each call by its problem."""
+"""Routes each call of a heavy operator to the kernel that the policy picks for its problem."""
 
 from __future__ import annotations
 
-import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -12,16 +10,36 @@ import torch
 from torch import Tensor
 
 from uncliff.model.naming import RECURRENT_OPERATORS
-from uncliff.model.problem import INPUT_GRADIENT, MATRIX_PRODUCTS, WEIGHT_GRADIENT, Option, Problem
+from uncliff.model.problem import (
+    CONVOLUTIONS,
+    INPUT_GRADIENT,
+    MATRIX_PRODUCTS,
+    WEIGHT_GRADIENT,
+    Option,
+    Problem,
+)
 from uncliff.pytorch.hiding import hidden
+from uncliff.pytorch.overriding import Backend, override, register
 from uncliff.pytorch.recurrent import network
 from uncliff.pytorch.recurrent.eligibility import may_replace
 from uncliff.pytorch.stock import aten_name, stock_kernel, takes_tensor
 from uncliff.pytorch.tensors import Kernel, describe
 
-_DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS"}
+HEAVY_OPERATORS = (
+    *CONVOLUTIONS,
+    *MATRIX_PRODUCTS,
+    *RECURRENT_OPERATORS,
+    "baddbmm",
+    "mkldnn_rnn_layer",
+    "mkldnn_rnn_layer_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "native_layer_norm",
+    "native_layer_norm_backward",
+    "gelu",
+    "gelu_backward",
+)
 _MAX_ROUTES = 20_000  # Shapes may never repeat, and the table must not grow for ever.
-_HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 
 
 class Policy(Protocol):
@@ -35,65 +53,25 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _policy: Policy | None = None
-_overrides: dict[tuple[str, str], _Override | _RecurrentOverride] = {}
+_overrides: dict[str, _Override | _RecurrentOverride] = {}
 _registering = threading.Lock()
 
 
-def set_policy(policy: Policy | None, operators: Iterable[tuple[str, str]] = ()) -> None:
-    """Routes these (operator, device type) pairs by the policy. No other operator is touched."""
+def set_policy(policy: Policy | None, operators: Iterable[str] = ()) -> None:
+    """Routes these heavy operators by the policy. No other operator is touched."""
     global _policy
-    wanted = {(aten_name(operator), device_type) for operator, device_type in operators}
     with _registering:
-        for name, device_type in wanted - _overrides.keys():
-            if name in RECURRENT_OPERATORS:
-                if device_type == "cpu":
-                    _overrides[name, device_type] = _RecurrentOverride(name)
-            elif _can_override(name, device_type):
-                _overrides[name, device_type] = _Override(name, device_type)
+        for name in {aten_name(each) for each in operators if each in HEAVY_OPERATORS} - _overrides.keys():
+            if hasattr(torch.ops.aten, name):
+                _overrides[name] = (_RecurrentOverride if name in RECURRENT_OPERATORS else _Override)(name)
         _policy = policy
         forget_routes()
 
 
 def forget_routes() -> None:
     """Makes the policy be asked again."""
-    for override in _overrides.values():
-        override.routes = {}
-
-
-@functools.cache
-def _library() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    # Destroying a library beside computing threads crashes, so it must outlive even `atexit`.
-    for finalizer, registered in list(torch.library.weakref.finalize._registry.items()):  # type: ignore[attr-defined]
-        if registered.weakref() is library:
-            finalizer.detach()
-    return library
-
-
-def _can_override(name: str, device_type: str) -> bool:
-    if device_type not in _DISPATCH_KEYS or not hasattr(torch.ops.aten, name):
-        return False
-    if not _HAS_GET_KERNEL:
-        return name in (*MATRIX_PRODUCTS, "convolution", "convolution_backward")
-    return bool(
-        torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", _DISPATCH_KEYS[device_type])
-    )
-
-
-def _stock_call(operator: Any, dispatch_key: str) -> Kernel:
-    """The kernel that is there now, in a form that outlives its replacement."""
-    if _HAS_GET_KERNEL:
-        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
-        return functools.partial(torch.library.get_kernel(operator, dispatch_key).call_boxed, keys)
-    if operator.overloadpacket.__name__ not in MATRIX_PRODUCTS:
-        return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
-    into = operator.overloadpacket.out
-
-    def product(*args: Any, **kwargs: Any) -> Any:
-        like = args[0] if args else kwargs["self"]
-        return into._op(*args, **kwargs, out=like.new_empty(0))
-
-    return product
+    for each in _overrides.values():
+        each.routes = {}
 
 
 def _route_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -109,56 +87,57 @@ def _route_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]
     return tuple(key)
 
 
-class _Override:
-    """One operator on one backend. Once made it stays; only its routes change."""
+def _fits(out: Tensor, left: Tensor, right: Tensor) -> bool:
+    same_kind = out.dtype == left.dtype and out.device == left.device
+    return same_kind and out.shape == (*left.shape[:-1], *right.shape[-1:])
 
-    def __init__(self, name: str, device_type: str) -> None:
+
+class _Override:
+    """One operator. Once made it stays; only its routes change."""
+
+    def __init__(self, name: str) -> None:
         self.name = name
         self.routes: dict[tuple[Any, ...], Kernel | None] = {}
         packet = getattr(torch.ops.aten, name)
         self._arguments = packet.default._schema.arguments
-        dispatch_key = _DISPATCH_KEYS[device_type]
-        self._stock = _stock_call(packet.default, dispatch_key)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
-            _library().impl(packet.default, self._routing(self._stock), dispatch_key)
-            if name in MATRIX_PRODUCTS and _HAS_GET_KERNEL:  # Compiled code calls these.
-                _library().impl(
-                    packet.out, self._routing_into(_stock_call(packet.out, dispatch_key)), dispatch_key
-                )
+        override(packet.default, self._route)
+        if name in MATRIX_PRODUCTS:  # Compiled code calls these.
+            override(packet.out, self._route_into)
 
-    def _routing(self, stock: Kernel) -> Kernel:
-        @hidden
-        def route(*args: Any, **kwargs: Any) -> Any:
-            if _policy is None or _thread.inside_kernel:
-                return stock(*args, **kwargs)
-            key = _route_key(args, kwargs)
-            try:
-                kernel = self.routes[key]
-            except KeyError:
-                kernel = self._resolve(key, args, kwargs)
-            if kernel is None:
-                return stock(*args, **kwargs)
-            _thread.inside_kernel = True
-            try:
-                return kernel(*args, **kwargs)
-            finally:
-                _thread.inside_kernel = False
+    def _route(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stock, device_type = backend
+        if _policy is None or device_type is None or _thread.inside_kernel:
+            return stock(*args, **kwargs)
+        key = _route_key(args, kwargs)
+        try:
+            kernel = self.routes[key]
+        except KeyError:
+            kernel = self._resolve(key, stock, args, kwargs)
+        if kernel is None:
+            return stock(*args, **kwargs)
+        _thread.inside_kernel = True
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            _thread.inside_kernel = False
 
-        return route
+    def _route_into(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _policy is None or backend.device_type is None or _thread.inside_kernel:
+            return backend.stock(*args, **kwargs)
+        options = dict(kwargs)
+        out = options.pop("out")
+        key = _route_key(args, options)
+        if key not in self.routes:
+            self._resolve(key, None, args, options)
+        # The result's shape is worked out only for a call that has a kernel.
+        if self.routes.get(key) is None or not _fits(out, *args[-2:]):
+            return backend.stock(*args, **kwargs)
+        functional = Backend(getattr(torch.ops.aten, self.name).default, backend.device_type)
+        return out.copy_(self._route(functional, args, options))
 
-    def _routing_into(self, stock_into: Kernel) -> Kernel:
-        route = self._routing(lambda *args, **kwargs: None)
-
-        @hidden
-        def route_into(*args: Any, out: Tensor, **kwargs: Any) -> Any:
-            fits = out.dtype == args[0].dtype and out.shape == (*args[-2].shape[:-1], *args[-1].shape[-1:])
-            result = route(*args, **kwargs) if fits else None
-            return stock_into(*args, **kwargs, out=out) if result is None else out.copy_(result)
-
-        return route_into
-
-    def _resolve(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
+    def _resolve(
+        self, key: tuple[Any, ...], stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Kernel | None:
         routes, policy = self.routes, _policy
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
@@ -166,10 +145,12 @@ class _Override:
         ordinary = args[0].is_floating_point() and all(
             t.numel() and t.device == args[0].device for t in tensors
         )
-        routes[key] = kernel = self._plan_call(policy, args, kwargs) if policy and ordinary else None
+        routes[key] = kernel = self._plan_call(policy, stock, args, kwargs) if policy and ordinary else None
         return kernel
 
-    def _plan_call(self, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
+    def _plan_call(
+        self, policy: Policy, stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Kernel | None:
         # The dispatcher leaves out trailing arguments that have their default values.
         given = dict(zip((each.name for each in self._arguments), args, strict=False)) | kwargs
         options: dict[str, Option] = {}
@@ -185,12 +166,14 @@ class _Override:
 
         def kernel_for(operator: str, options: dict[str, Option]) -> Kernel | None:
             problem = Problem(operator, device, operands, options)
-            return policy.kernel_for(problem, lambda: stock_kernel(problem, self._stock))
+            return policy.kernel_for(problem, lambda: stock_kernel(problem, stock))
 
         if self.name == "convolution_backward":
             mask = given["output_mask"]
             del options["bias_sizes"], options["output_mask"]
+            assert stock is not None
             return self._gradients(
+                stock,
                 kernel_for(INPUT_GRADIENT, options) if mask[0] else None,
                 kernel_for(WEIGHT_GRADIENT, options | {"bias": mask[2]}) if mask[1] else None,
             )
@@ -204,7 +187,7 @@ class _Override:
             *[args[position] if position < len(args) else kwargs.get(name) for position, name in places]
         )
 
-    def _gradients(self, of_input: Kernel | None, of_weight: Kernel | None) -> Kernel | None:
+    def _gradients(self, stock: Kernel, of_input: Kernel | None, of_weight: Kernel | None) -> Kernel | None:
         """Each gradient by its own kernel, and whatever has none by stock."""
         if of_input is None and of_weight is None:
             return None
@@ -212,7 +195,7 @@ class _Override:
         def backward(*args: Any) -> tuple[Tensor | None, ...]:
             mask = args[-1]
             left = [mask[0] and not of_input, mask[1] and not of_weight, mask[2] and not of_weight]
-            gradients = list(self._stock(*args[:-1], left)) if any(left) else [None, None, None]
+            gradients = list(stock(*args[:-1], left)) if any(left) else [None, None, None]
             if of_input:
                 gradients[0] = of_input(*args[:3])
             if of_weight:
@@ -240,11 +223,9 @@ class _RecurrentOverride:
             finally:
                 _thread.inside_kernel = False
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Autograd's key first: with a backend kernel alone, the operator would have no gradient.
-            for dispatch_key in ("AutogradCPU", "CPU"):
-                _library().impl(getattr(torch.ops.aten, name).input, route, dispatch_key)
+        # Autograd's key first: with a backend kernel alone, the operator would have no gradient.
+        for dispatch_key in ("AutogradCPU", "CPU"):
+            register(getattr(torch.ops.aten, name).input, route, dispatch_key)
 
     def _kernel(self, args: tuple[Any, ...]) -> Kernel | None:
         routes, policy, operands = self.routes, _policy, network.operands_of(args)

@@ -23,7 +23,7 @@ class PlannedKernels:
         self._machine = machine
         self._warn = warn
         self._warned: set[str] = set()
-        self.operators = {(entry.problem.operator, entry.problem.device_type) for entry in entries}
+        self.operators = {entry.problem.operator for entry in entries}
 
     def use(self, entries: list[PlanEntry], machine: Machine) -> None:
         self._index, self._machine = EntryIndex(entries), machine

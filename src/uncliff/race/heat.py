@@ -60,10 +60,10 @@ class Result:
         self.entrants[runner.name] = Entrant(runner.name, outcome, seconds, shown_error)
 
 
-def warm_seconds(stock: Runner, first_call_seconds: float) -> float:
-    """Stock's time, where the script showed only a first call, which may have been mostly set-up."""
-    if first_call_seconds > _LONGEST_RETIMED_SECONDS:
-        return first_call_seconds
+def retimed(stock: Runner, observed_seconds: float) -> float:
+    """Stock's time, where the script's is no guide, as when it showed only a first call."""
+    if observed_seconds > _LONGEST_RETIMED_SECONDS:
+        return observed_seconds
     return min(stock.seconds(), stock.seconds())
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uncliff.launch.events import Called, Returned, Sampled
 from uncliff.model.naming import RECURRENT_OPERATORS
-from uncliff.model.problem import CONVOLUTIONS, MATRIX_PRODUCTS, Problem
+from uncliff.model.problem import Problem
 from uncliff.model.profile import CallSite
 from uncliff.pytorch.capture.backends import backend_of
 from uncliff.pytorch.capture.composite_backward import in_timed_backward, time_backward
@@ -22,20 +22,6 @@ from uncliff.pytorch.capture.values import statistics_of
 from uncliff.pytorch.devices import device_name, synchronize
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 
-HEAVY_OPERATORS = (
-    *CONVOLUTIONS,
-    *MATRIX_PRODUCTS,
-    *RECURRENT_OPERATORS,
-    "baddbmm",
-    "mkldnn_rnn_layer",
-    "mkldnn_rnn_layer_backward",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
-    "native_layer_norm",
-    "native_layer_norm_backward",
-    "gelu",
-    "gelu_backward",
-)
 _SAMPLED_CALLS = (0, 3, 15, 63, 255)  # Values drift as a model trains.
 
 
@@ -54,8 +40,7 @@ class OperatorTimer:
             """The time joins the forward call's, and is no call of its own."""
             if site not in indices:
                 indices[site] = self._announce(problem, site, ())
-            count, total = recorder._calls.get(indices[site], (0, 0.0))
-            recorder._calls[indices[site]] = (count, total + seconds)
+            recorder.add_call(indices[site], seconds, calls=0)
 
         def timed(*operands: Tensor | None) -> Any:
             nonlocal calls

@@ -13,6 +13,7 @@ from uncliff.launch.events import Digest, EventLog, Job, Mark, State, Totals
 from uncliff.launch.measured import Stopper
 from uncliff.launch.steps import StepFinder, has_enough
 from uncliff.model.profile import StepKind
+from uncliff.pytorch.candidates.packed_cache import packed_bytes
 from uncliff.pytorch.devices import device_name, framework_build, synchronize_all
 from uncliff.pytorch.hiding import compiled_graphs
 from uncliff.system.usage import process_usage
@@ -70,9 +71,9 @@ class Recorder:
         if self._stopper.overdue:
             self._stopper.stop()
 
-    def add_call(self, index: int, seconds: float) -> None:
+    def add_call(self, index: int, seconds: float, calls: int = 1) -> None:
         count, total = self._calls.get(index, (0, 0.0))
-        self._calls[index] = (count + 1, total + seconds)
+        self._calls[index] = (count + calls, total + seconds)
 
     def add_digests(self, digests: list[Digest]) -> None:
         self._digests += digests
@@ -115,6 +116,7 @@ class Recorder:
     def _log_mark(self, kind: StepKind | None, key: str, start: float, end: float) -> None:
         totals = self.totals
         totals.peak_memory_bytes, totals.page_faults, totals.system_seconds = process_usage()
+        totals.packed_weight_bytes = packed_bytes()
         totals.compiled_graphs = compiled_graphs()
         if kind:
             self.state.threads = torch.get_num_threads()

@@ -14,13 +14,12 @@ from uncliff.pytorch.activation import activate_policy
 from uncliff.pytorch.capture.experiments import Perturbation, Trial
 from uncliff.pytorch.capture.host_syncs import count_host_syncs
 from uncliff.pytorch.capture.operator_steps import OperatorSteps
-from uncliff.pytorch.capture.operator_timer import HEAVY_OPERATORS, OperatorTimer
+from uncliff.pytorch.capture.operator_timer import OperatorTimer
 from uncliff.pytorch.capture.python_share import start_sampling
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
 from uncliff.pytorch.capture.step_hooks import StepHooks
-from uncliff.pytorch.devices import built_device_types
-from uncliff.pytorch.dispatch import Policy
+from uncliff.pytorch.dispatch import HEAVY_OPERATORS, Policy
 from uncliff.pytorch.kept_layout import KeptLayout
 from uncliff.pytorch.planned import PlannedKernels
 from uncliff.pytorch.settings import apply_settings
@@ -40,7 +39,7 @@ def start_recording(job: Job, log: EventLog, stopper: Stopper, undo: ExitStack) 
     StepHooks(recorder, sites, undo).install()
 
     policy: Policy | None = None
-    operators: set[tuple[str, str]] = set()
+    operators: set[str] = set()
     if job.mode == "profile":
         policy = OperatorTimer(recorder, sites)
         start_sampling(recorder)
@@ -55,11 +54,11 @@ def start_recording(job: Job, log: EventLog, stopper: Stopper, undo: ExitStack) 
         if job.mode == "trial":
             policy = Trial(recorder, planned, job.plan.entries)
     if policy and job.plan and job.plan.layout:
-        operators |= {(CONVOLUTION, device) for device in job.plan.machine.devices}
+        operators |= {CONVOLUTION}
         policy = policy if job.mode == "perturb" else KeptLayout(policy)
     if job.mode == "profile" or (job.limit.marks and job.limit.marks[0] == "operator"):
         policy = OperatorSteps(recorder, policy)
-        operators |= {(name, device) for name in HEAVY_OPERATORS for device in built_device_types()}
+        operators |= set(HEAVY_OPERATORS)
     if policy:
         activate_policy(policy, operators, undo)
     return recorder

@@ -31,7 +31,7 @@ from uncliff.pytorch.reference import Reference
 from uncliff.pytorch.stock import stock_kernel
 from uncliff.pytorch.substitute import substitute
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe, dtype_named
-from uncliff.race.heat import Runner, run_heat
+from uncliff.race.heat import Runner, retimed, run_heat
 
 Announce = Callable[[str], None]
 
@@ -140,8 +140,11 @@ def race(request: RunRace, announce: Announce) -> Race:
     ]
     stock = _Runner(STOCK, stock_kernel(problem), track)
     observed_seconds = operator.call_seconds
-    if track.problem.options.get("gradients") and len({site.pass_ for site in operator.sites}) < 2:
-        observed_seconds = min(stock.seconds(), stock.seconds())  # The script's time is of one pass alone.
+    one_pass_of_two = (
+        track.problem.options.get("gradients") and len({each.pass_ for each in operator.sites}) < 2
+    )
+    if one_pass_of_two or not operator.warm:
+        observed_seconds = retimed(stock, observed_seconds)
     result = run_heat(stock, runners, observed_seconds, lambda: track.reference.rounding_error)
     winner = None
     if result.winner:
