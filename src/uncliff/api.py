@@ -49,10 +49,10 @@ def apply(plan: str | os.PathLike[str] | None = None, *, race_share: float = DEF
     """
     if not 0 <= race_share < 1:
         raise UncliffError(f"race_share must be at least 0 and less than 1, not {race_share}.")
-    loaded = None if plan is None else load_plan(plan)
     if startup.is_measuring():
         _warn("apply() is ignored under `uncliff run`, which compares stock with its own plan.")
         return Applied(ExitStack(), active=False, unapplied=[])
+    loaded = None if plan is None else load_plan(plan)
     at_startup = "torch" not in sys.modules
     try:
         importlib.import_module("torch")

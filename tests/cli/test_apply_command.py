@@ -33,6 +33,21 @@ def test_the_variable_reaches_spawned_workers_with_start_up_settings(write, pyth
     assert (result.stdout, result.stderr) == ("1 0.0\n", "")
 
 
+def test_auto_fills_the_cache_from_the_command_line(write, uncliff_command, tmp_path):
+    write(
+        "job.py",
+        """
+        import glob, pickle, time, torch
+        pickle.dumps(torch.set_num_threads)
+        layer, deadline = torch.nn.Conv2d(64, 64, 9, padding=4, groups=64), time.monotonic() + 40
+        while not glob.glob("cache/races-*.json") and time.monotonic() < deadline:
+            layer(torch.ones(2, 64, 12, 12)).sum().backward()
+        """,
+    )
+    result = uncliff_command("apply", "--auto", "job.py", env={"UNCLIFF_CACHE_DIR": str(tmp_path / "cache")})
+    assert (result.returncode, result.stderr, len(list(tmp_path.glob("cache/races-*.json")))) == (0, "", 1)
+
+
 def test_a_foreign_plan_is_reported_and_the_script_keeps_its_status(write, uncliff_command):
     write("uncliff.plan.json", to_json(Plan(machine=MACHINE, entries=[entry()])))
     write(

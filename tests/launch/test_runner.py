@@ -6,6 +6,8 @@ from uncliff.launch.events import Limit
 from uncliff.launch.profiling import profile_of
 from uncliff.launch.runner import Runner
 from uncliff.launch.script import Script
+from uncliff.model.machine import Machine
+from uncliff.model.plan import Plan
 
 
 @pytest.fixture
@@ -91,6 +93,32 @@ def test_a_repeat_of_an_unseeded_script_matches_and_stops_before_its_last_lines(
     assert [step.digests for step in again.steps] == [step.digests for step in first.steps]
     assert first.steps[0].digests != first.steps[1].digests
     assert (tmp_path / "finished").read_text() == "x"
+
+
+def test_an_experiment_that_breaks_the_script_runs_none_of_its_exit_code(capture, write, tmp_path):
+    write("statistics.py", "")  # A local module must not shadow one of uncliff's.
+    runner, first = capture(
+        """
+        import threading, time, torch
+        def save():
+            time.sleep(1.5)
+            open("saved in the background", "w").close()
+        layer = torch.nn.Conv2d(3, 4, 1)
+        threading.Thread(target=save).start()
+        try:
+            while True:
+                layer(torch.ones(2, 3, 4, 4)).view(2, -1)
+        finally:
+            open("checkpoint", "w").close()
+        """,
+        steps=2,
+    )
+    machine = Machine(first.state.framework, first.state.devices)
+    broken = runner.repeat(first, "time", Plan(machine=machine, layout="channels-last"))
+    assert (first.status, broken.status) == (0, 1)
+    assert "view size is not compatible" in broken.last_error_line
+    assert (tmp_path / "saved in the background").exists()
+    assert not (tmp_path / "checkpoint").exists()
 
 
 def test_a_compiled_model_is_captured_and_its_recompiles_counted(capture):

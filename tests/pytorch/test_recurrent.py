@@ -31,6 +31,8 @@ class _Forced:
         self.calls: list[tuple[Problem, tuple[Tensor, ...]]] = []
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
+        if problem.operator not in ("lstm", "gru"):
+            return None
         kernel = self._candidate.build(problem)
         if kernel is None:
             pytest.skip("its library is not installed")

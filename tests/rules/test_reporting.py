@@ -46,6 +46,12 @@ def test_a_cliff_with_no_fix_is_slow_and_says_what_was_tried():
     assert "tried onednn" in found.findings[0].fix
 
 
+def test_an_operator_that_was_quick_in_its_race_is_no_cliff():
+    evidence = evidence_of(profiled(PROBLEM, 1.0))
+    evidence.races = [Race(PROBLEM, 0.03, [])]
+    assert codes(evidence) == []
+
+
 def test_a_proven_plan_names_the_layers_the_line_and_the_saving():
     operator = profiled(PROBLEM, 1.0, modules=["stages.2.0.fc", "stages.2.1.fc"], pass_="weight gradient")
     found = report(proven(with_winner(evidence_of(operator), 4.0), Speedup(3.9, 3.7, 4.1)))

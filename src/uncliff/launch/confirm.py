@@ -92,8 +92,10 @@ class Confirmer:
             _SLOW_STEP_SECONDS, 3 * median(planned.step_seconds)
         )
         stock = first if first_is_stock else self._stock()
-        while (excess := _excess_bytes(stock, planned)) > (MOST_MEMORY_GROWTH - 1) * stock.peak_memory_bytes:
-            if (leaner := self._leaner(plan, excess, excess / stock.peak_memory_bytes)) is None:
+        while (excess := _excess_bytes(stock, planned)) > (
+            MOST_MEMORY_GROWTH - 1
+        ) * stock.scarce_memory_bytes:
+            if (leaner := self._leaner(plan, excess, excess / stock.scarce_memory_bytes)) is None:
                 break
             plan, planned = leaner, self._with_plan(leaner)
 
@@ -173,11 +175,14 @@ class Confirmer:
 
 def _excess_bytes(stock: Recording, planned: Recording) -> int:
     """Packed weights have a cap of their own."""
-    return planned.peak_memory_bytes - planned.packed_weight_bytes - stock.peak_memory_bytes
+    return planned.scarce_memory_bytes - planned.packed_weight_bytes - stock.scarce_memory_bytes
 
 
 def _digests(run: Recording) -> Steps:
-    return [step.digests for step in run.steps]
+    """Single operators' results are taken in every run only where they are what makes a step."""
+    if run.kind == "operator":
+        return [[replace(each, of="output") for each in step.digests] for step in run.steps]
+    return [[each for each in step.digests if each.of != "operator"] for step in run.steps]
 
 
 def _round(stock: Recording, planned: Recording) -> Round:
@@ -192,8 +197,8 @@ def _proof(pairs: list[tuple[Recording, Recording]], agreement: Agreement) -> Pr
         rounds=rounds,
         stock_step_seconds=median(seconds for each in rounds for seconds in each.stock_seconds),
         plan_step_seconds=median(seconds for each in rounds for seconds in each.plan_seconds),
-        stock_peak_bytes=int(median(stock.peak_memory_bytes for stock, _ in pairs)),
-        plan_peak_bytes=int(median(planned.peak_memory_bytes for _, planned in pairs)),
+        stock_peak_bytes=int(median(stock.scarce_memory_bytes for stock, _ in pairs)),
+        plan_peak_bytes=int(median(planned.scarce_memory_bytes for _, planned in pairs)),
         agreement=agreement,
         packed_weight_bytes=pairs[0][1].packed_weight_bytes,
     )

@@ -35,6 +35,8 @@ def diagnose(runner: Runner, options: Options, progress: Progress) -> tuple[Evid
     evidence = evidence_from(first)
     if not evidence.profile.operators and not first.steps:
         raise _nothing_captured(first, runner.script.title)
+    if first.stopped and first.kind in ("module", "operator") and options.steps is None:
+        evidence.notes.append("Only inference ran in these steps. If training follows, raise --steps.")
     if first.status:
         evidence.notes.insert(
             0, f"The script {describe_status(first.status)}; this is what it did until then."
@@ -83,6 +85,6 @@ def _nothing_captured(first: Recording, title: str) -> UncliffError:
     if not first.state.framework:
         return UncliffError(f"{title} did no tensor work: it never imported PyTorch.")
     return UncliffError(
-        f"{title} did no tensor work that uncliff can time: no module, convolution, matrix product or "
-        "attention ran in its main process."
+        f"{title} did no tensor work that uncliff can time: no module with parameters, convolution, "
+        "matrix product or attention ran in its main process."
     )

@@ -37,6 +37,7 @@ class Job(Struct, frozen=True):
     limit: Limit
     seed: int
     plan: Plan | None = None
+    expected_errors: int | None = None  # In a repeat, one more ends the process before the script sees it.
     log_file: str = ""
     parent: int = 0
 
@@ -44,9 +45,9 @@ class Job(Struct, frozen=True):
 class Digest(Struct, frozen=True, array_like=True):
     """A loss, or a few random projections of an output, from which no data can be recovered."""
 
-    of: Literal["loss", "output", "tokens"]
+    of: Literal["loss", "output", "tokens", "operator"]
     dtype: str
-    numbers: list[float] | None  # None for NaN, or an infinite loss.
+    numbers: list[float] | None  # None for NaN or infinity.
 
 
 class Totals(Struct):
@@ -60,6 +61,7 @@ class Totals(Struct):
     sampled_other_seconds: float = 0.0
     compiled_graphs: int = 0
     peak_memory_bytes: int = 0
+    device_peak_bytes: int = 0
     packed_weight_bytes: int = 0
     host_syncs: dict[str, int] = field(default_factory=dict)
 
@@ -72,6 +74,7 @@ class State(Struct, tag=True, omit_defaults=True):
     threads: int = 1
     seeded: bool = True
     loader_workers: int | None = None  # None without a DataLoader.
+    errors: int = 0  # Raised by a module or a backward pass, though the script may have caught them.
     has_optimizer: bool = False
     outputs_need_grad: bool = False
     warnings: list[str] = field(default_factory=list)
@@ -97,6 +100,12 @@ class Sampled(Struct, tag=True):
     values: tuple[ValueStatistics | None, ...]
 
 
+class WeightChanged(Struct, tag=True):
+    """A product's right operand was written, or is no parameter that can be watched."""
+
+    index: int
+
+
 class Trialled(Struct, tag=True):
     entry: int
     with_plan: bool
@@ -120,7 +129,7 @@ class Stopped(Struct, tag=True):
     unfinished: tuple[int, float] | None = None  # The call that was running, and for how long.
 
 
-Event = State | Called | Returned | Sampled | Trialled | Mark | Stopped
+Event = State | Called | Returned | Sampled | WeightChanged | Trialled | Mark | Stopped
 
 
 class EventLog(Protocol):

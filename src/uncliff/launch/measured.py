@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn, Protocol
 
 import msgspec
@@ -56,6 +57,10 @@ class Watchdog:
 
     def stop(self, *, enough_steps: bool = False) -> NoReturn:
         self._stopping.acquire()
+        patience = time.monotonic() + SAVE_GRACE_SECONDS
+        while _is_saving() and time.monotonic() < patience:
+            os.utime(self._job.log_file)  # Tells uncliff that this wait is on purpose.
+            time.sleep(_TICK_SECONDS / 5)
         unfinished = self.save_progress()
         reason = "steps" if enough_steps else "budget" if self._working else "no tensor work"
         self._log.write(Stopped(reason, unfinished))  # type: ignore[arg-type]
@@ -72,21 +77,25 @@ class Watchdog:
             self.save_progress()
             late_by = time.monotonic() - self._deadline
             self.overdue = late_by > 0
-            if late_by > SAVE_GRACE_SECONDS or (late_by > _GRACE_SECONDS and not _is_saving()):
+            if late_by > _GRACE_SECONDS:
                 self.stop()
-            if self.overdue:
-                os.utime(self._job.log_file)  # Tells uncliff that this wait is on purpose.
 
 
 def _is_saving() -> bool:
     """Stopping in the middle of a write would leave half a checkpoint."""
-    for innermost in sys._current_frames().values():
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # Waiting would not let this one finish.
+    for innermost in frames.values():
         frame = innermost
-        while frame.f_code.co_name not in _SAVING_FUNCTIONS and frame.f_back:
+        while not _saves(frame) and frame.f_back:
             frame = frame.f_back
-        if frame.f_code.co_name in _SAVING_FUNCTIONS:
+        if _saves(frame):
             return True
     return False
+
+
+def _saves(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _SAVING_FUNCTIONS
 
 
 def start_measuring(job_file: str) -> None:

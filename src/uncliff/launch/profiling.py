@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from statistics import fmean
 
-from uncliff.launch.events import Called, Returned, Sampled, Totals
+from uncliff.launch.events import Called, Returned, Sampled, Totals, WeightChanged
 from uncliff.launch.recording import Recording, Step
-from uncliff.model.problem import Problem
+from uncliff.model.problem import LINEAR_PRODUCTS, Problem
 from uncliff.model.profile import OperatorProfile, Profile, StepTime, ValueStatistics
 
 _LEAST_SAMPLED_SECONDS = 0.04
@@ -76,9 +76,10 @@ def _operators(
         values[problem] = tuple(new or old for new, old in zip(sampled.values, earlier, strict=True))
 
     warm_up = recording.steps[: recording.warm_up_steps]
-    earlier = {called[index].problem for step in warm_up for mark in step.marks for index in mark.calls}
+    warmed = {called[index].problem for step in warm_up for mark in step.marks for index in mark.calls}
+    changing = {called[event.index].problem for event in recording.events(WeightChanged)}
     operators = []
-    for problem, count in counts.items():
+    for problem, count in (+counts).items():  # A backward pass alone is no call.
         first = first_return.get(problem)
         operators.append(
             OperatorProfile(
@@ -88,7 +89,8 @@ def _operators(
                 calls_per_step=count / len(steps),
                 seconds_per_step=seconds[problem] / len(steps),
                 first_call_seconds=first.seconds if first else seconds[problem],
-                warm=problem in earlier or (first is not None and seconds[problem] > 2 * first.seconds),
+                fixed_weight=problem.operator in LINEAR_PRODUCTS and problem not in changing,
+                warm=problem in warmed or (first is not None and seconds[problem] > 2 * first.seconds),
                 share_of_steps=len(steps_seen[problem]) / len(steps),
                 outputs=first.outputs if first else None,
                 values=values.get(problem, ()),

@@ -113,6 +113,9 @@ class Prover:
         if not confirmation.objection and confirmation.speedup.low > without:
             evidence.races += races
             evidence.dropped = None
+            evidence.notes.append(
+                "The plan changes strides: a .view() that has not yet run may need .reshape()."
+            )
             evidence.trials = replace(
                 evidence.trials, layout=LayoutTrial((without, confirmation.speedup.median))
             )

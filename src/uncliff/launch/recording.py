@@ -62,6 +62,13 @@ class Recording:
         return marks[-1].totals.peak_memory_bytes if marks else 0
 
     @property
+    def scarce_memory_bytes(self) -> int:
+        """The peak on the GPU, if the script uses one."""
+        return (
+            max((mark.totals.device_peak_bytes for mark in self.marks), default=0) or self.peak_memory_bytes
+        )
+
+    @property
     def packed_weight_bytes(self) -> int:
         return max((mark.totals.packed_weight_bytes for mark in self.marks), default=0)
 

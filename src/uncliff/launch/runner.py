@@ -49,7 +49,9 @@ class Runner:
         allowance = 3 * first.wall_seconds + 30
         limit = Limit(allowance, allowance, marks=first.marks_of_steps())
         with tempfile.TemporaryFile() as errors:
-            recording = self._run(Job(mode, limit, self._seed, plan), subprocess.DEVNULL, errors, first.kind)
+            recording = self._run(
+                Job(mode, limit, self._seed, plan, first.state.errors), subprocess.DEVNULL, errors, first.kind
+            )
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
             lines = errors.read().decode(errors="replace").strip().splitlines()
         recording.last_error_line = lines[-1] if lines else ""

@@ -69,7 +69,7 @@ class Worker:
                 reply := self._next(culprit, min(call_seconds, deadline - time.monotonic())), Answer
             ):
                 culprit = reply.name if isinstance(reply, Running) else culprit
-        except WorkerLost:
+        except BaseException:  # After Ctrl-C too, or the next question would get this one's answer.
             self.close()
             raise
         return reply

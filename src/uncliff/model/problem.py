@@ -10,7 +10,8 @@ CONVOLUTION = "convolution"
 INPUT_GRADIENT = "convolution_input_gradient"
 WEIGHT_GRADIENT = "convolution_weight_gradient"
 CONVOLUTIONS = (CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT)
-MATRIX_PRODUCTS = ("mm", "addmm", "bmm")
+LINEAR_PRODUCTS = ("mm", "addmm")
+MATRIX_PRODUCTS = (*LINEAR_PRODUCTS, "bmm")
 
 HALF_DTYPES = ("float16", "bfloat16")
 FLOAT_DTYPES = ("float32", *HALF_DTYPES)

@@ -35,6 +35,7 @@ class OperatorProfile(Struct, frozen=True):
     calls_per_step: float
     seconds_per_step: float
     first_call_seconds: float
+    fixed_weight: bool = False  # A product's weight is a parameter that was not written between calls.
     warm: bool = True  # Whether its time leaves out its first call.
     share_of_steps: float = 1.0  # In which it ran at all.
     outputs: tuple[Operand | None, ...] | None = None  # None where no call finished.

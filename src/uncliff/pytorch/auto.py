@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from uncliff.launch.forked import ForkedWorker
@@ -52,6 +53,8 @@ def activate_auto(race_share: float, undo: ExitStack, warn: Callable[[str], None
 
 
 def _serve() -> None:
+    # The fork may have come from within `import torch`, whose lock no thread here will ever release.
+    torch.__spec__._initializing = False  # type: ignore[attr-defined]
     from uncliff.pytorch.racing.serve import serve
 
     dispatch.set_policy(None)
@@ -126,7 +129,8 @@ class AutoKernels:
                 synchronize(problem.device)
                 call_seconds = time.perf_counter() - start
                 if call_seconds > _QUICK_CALL_SECONDS:
-                    account.add(_observed(problem, operands, result, call_seconds, warm=calls > 1))
+                    observed = _observed(problem, operands, result, call_seconds)
+                    account.add(replace(observed, warm=calls > 1))
             if call_seconds > _QUICK_CALL_SECONDS:
                 account.seconds += call_seconds
                 self._race_what_is_due()
@@ -171,7 +175,7 @@ class AutoKernels:
 
 
 def _observed(
-    problem: Problem, operands: tuple[Tensor | None, ...], result: object, seconds: float, *, warm: bool
+    problem: Problem, operands: tuple[Tensor | None, ...], result: object, seconds: float
 ) -> OperatorProfile:
     training = torch.is_grad_enabled() or torch._C._current_autograd_node() is not None
     return OperatorProfile(
@@ -181,7 +185,6 @@ def _observed(
         calls_per_step=1.0,
         seconds_per_step=seconds,
         first_call_seconds=seconds,
-        warm=warm,
         outputs=tuple(map(describe, as_tuple(result))),
         values=tuple(map(statistics_of, operands)),
     )

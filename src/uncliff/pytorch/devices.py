@@ -41,3 +41,7 @@ def synchronize_all() -> None:
         synchronize("cuda")
     elif torch.backends.mps.is_built() and torch.backends.mps.is_available():
         synchronize("mps")
+
+
+def device_peak_bytes() -> int:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0

@@ -40,6 +40,7 @@ HEAVY_OPERATORS = (
     "gelu_backward",
 )
 _MAX_ROUTES = 20_000  # Shapes may never repeat, and the table must not grow for ever.
+_is_tracing = torch._C._is_tracing  # torch.jit.trace must record stock, and makes sizes tensors.
 
 
 class Policy(Protocol):
@@ -106,7 +107,7 @@ class _Override:
 
     def _route(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock, device_type = backend
-        if _policy is None or device_type is None or _thread.inside_kernel:
+        if _policy is None or device_type is None or _thread.inside_kernel or _is_tracing():
             return stock(*args, **kwargs)
         key = _route_key(args, kwargs)
         try:
@@ -122,7 +123,7 @@ class _Override:
             _thread.inside_kernel = False
 
     def _route_into(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _policy is None or backend.device_type is None or _thread.inside_kernel:
+        if _policy is None or backend.device_type is None or _thread.inside_kernel or _is_tracing():
             return backend.stock(*args, **kwargs)
         options = dict(kwargs)
         out = options.pop("out")
@@ -214,7 +215,7 @@ class _RecurrentOverride:
 
         @hidden
         def route(*args: Any) -> Any:
-            kernel = None if _thread.inside_kernel else self._kernel(args)
+            kernel = None if _thread.inside_kernel or _is_tracing() else self._kernel(args)
             if kernel is None:
                 return network.call_composite(name, *args)
             _thread.inside_kernel = True

@@ -54,6 +54,7 @@ def _cap_threads(most: int, undo: ExitStack) -> None:
         if asked > most:
             set_threads(asked)
 
+    set_capped.__module__, set_capped.__qualname__ = "torch", "set_num_threads"  # So that it pickles.
     torch.set_num_threads = set_capped  # type: ignore[assignment]
     if asked > most:
         set_threads(most)

@@ -30,7 +30,7 @@ def stock_kernel(problem: Problem, call: Kernel | None = None) -> Kernel:
     if problem.operator in RECURRENT_OPERATORS:
         return composite_kernel(problem)
     operator = getattr(torch.ops.aten, aten_name(problem.operator)).default
-    target: Kernel = call or operator
+    target: Kernel = call or operator._op  # Older overloads cannot take an argument named "self".
     if problem.operator in (INPUT_GRADIENT, WEIGHT_GRADIENT):
         return _convolution_gradient(problem, target)
     names = [argument.name for argument in operator._schema.arguments if takes_tensor(argument)]

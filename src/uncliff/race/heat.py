@@ -6,8 +6,9 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import median
 from typing import Protocol
+
+import numpy as np
 
 from uncliff.model.race import Entrant, Outcome
 
@@ -151,6 +152,11 @@ def _interleave(runners: list[Runner], result: Result) -> dict[str, list[float]]
                 else:
                     samples[runner.name].append(seconds)
     return samples
+
+
+def median(values: list[float]) -> float:
+    """This file loads inside the user's script, whose folder may hold a `statistics.py` of its own."""
+    return float(np.median(values))
 
 
 def _guarded(runner: Runner, action: Callable[[], float], result: Result) -> float | None:

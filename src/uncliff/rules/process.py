@@ -96,6 +96,6 @@ def layout_conversions(evidence: Evidence) -> Iterator[Finding]:
         severity="info",
         message="each convolution converts its input to the layout that its kernel wants, and its output back",
         evidence=[f"end to end, the plan gives {times(without)} without this fix and {times(kept)} with it"],
-        fix="keep channels last between layers; strides change, so a .view() that has not yet run may need .reshape()",
+        fix="keep channels last between layers",
         saves_seconds=evidence.proof.stock_step_seconds * (1 / without - 1 / kept),
     )

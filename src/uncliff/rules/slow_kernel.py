@@ -80,7 +80,9 @@ def _is_far_from_limit(evidence: Evidence, operator: OperatorProfile) -> bool:
     shortest = _SHORTEST_CALL_SECONDS if evidence.profile.steady else 0.5
     if limits is None or operator.call_seconds < shortest:
         return False
-    return limits.best_seconds(operator.problem) < _FAR_FROM_LIMIT * operator.call_seconds
+    # What was quick in its race was held up by something else, such as a busy machine.
+    raced = (race.stock_seconds for race in evidence.races if race.problem == operator.problem)
+    return limits.best_seconds(operator.problem) < _FAR_FROM_LIMIT * min([operator.call_seconds, *raced])
 
 
 def _how_slow(evidence: Evidence, operators: list[OperatorProfile]) -> str:

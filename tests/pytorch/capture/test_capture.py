@@ -1,4 +1,5 @@
 import sys
+import threading
 import time
 import warnings
 
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from uncliff.launch.profiling import profile_of
+from uncliff.pytorch import write_watch
 from uncliff.pytorch.capture.values import digest_output, statistics_of
 
 
@@ -118,6 +120,46 @@ def test_python_is_told_from_light_operators(record, in_python):
 
     step_time = profile_of(record(step, times=4)).step
     assert (step_time.python_seconds > step_time.other_seconds) is in_python
+
+
+def test_a_thread_that_fetches_ahead_is_not_the_model_waiting(record):
+    model, fetching, release = Net(), threading.Event(), threading.Event()
+    loader = torch.utils.data.DataLoader(range(1), collate_fn=lambda _: (fetching.set(), release.wait()))
+    thread = threading.Thread(target=lambda: list(loader))
+
+    def step():
+        if not fetching.is_set():
+            thread.start()
+            fetching.wait()
+        model(torch.ones(2, 3, 8, 8))
+
+    profile = profile_of(record(step))
+    release.set()
+    thread.join()
+    assert (len(profile.step_seconds), len(profile.operators), profile.step.data_seconds) == (3, 3, 0)
+
+
+def test_a_transform_without_parameters_is_no_step(record):
+    assert record(lambda: nn.Softmax(0)(torch.ones(3))).steps == []
+
+
+def test_only_an_unchanged_parameter_counts_as_a_fixed_weight(record):
+    fixed, changing = nn.Linear(4, 5), nn.Linear(5, 6)
+
+    @torch.no_grad()
+    def step():
+        changing(fixed(torch.ones(2, 4)))
+        changing.weight.data += 1
+
+    found = {each.problem.operand(-1).shape: each.fixed_weight for each in profile_of(record(step)).operators}
+    assert found == {(4, 5): write_watch.AVAILABLE, (5, 6): False}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_can_be_traced_under_capture(record):
+    model, images, traced = Net(), torch.ones(2, 3, 8, 8), []
+    record(lambda: traced.append(torch.jit.trace(model, images)), times=1)
+    assert torch.equal(traced[0](images), model(images))
 
 
 def test_a_loss_that_goes_nan_is_noticed(record):

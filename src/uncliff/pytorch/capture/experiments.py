@@ -32,6 +32,9 @@ class Trial:
         winner, entry = self._planned.kernel_for(problem, stock), self._planned.entry_for(problem)
         if winner is None or entry is None or entry.speedup >= SURE_SPEEDUP:
             return winner
+        # One call shows neither a recurrent layer's backward pass nor the reuse of a packed weight.
+        if problem.options.get("gradients") or entry.candidate.startswith("packed-"):
+            return winner
         recorder, number = self._recorder, self._entries.index(entry)
         kernels, calls = (stock(), winner), itertools.count()
 
@@ -69,6 +72,7 @@ class Perturbation:
             if (first := as_tuple(result)[0]) is not None:
                 noise = torch.empty(first.shape, dtype=first.dtype, device="cpu")
                 noise.uniform_(-1, 1, generator=self._generator)
+                first = first.data  # Autograd may have saved it, and must not see the write.
                 first.addcmul_(first, noise.to(first.device), value=torch.finfo(first.dtype).eps)
             return result
 

@@ -28,7 +28,7 @@ class OperatorSteps:
         layer = _layer_of(problem)
 
         def marked(*operands: Tensor | None) -> Any:
-            enclosed = recorder.in_module or recorder.in_backward or recorder.in_loader
+            enclosed = recorder.thread.in_module or recorder.in_backward or recorder.thread.in_loader
             if enclosed or not recorder.active or recorder.finder.outranked("operator"):
                 return kernel(*operands)
             with recorder as start:
@@ -36,7 +36,7 @@ class OperatorSteps:
                 recorder.may_stop("operator", key, start)
             result = kernel(*operands)
             with recorder:
-                recorder.add_digests(digest_output(as_tuple(result)[0]))
+                recorder.add_digests(digest_output(as_tuple(result)[0], "operator"))
             recorder.mark("operator", key, start)
             return result
 

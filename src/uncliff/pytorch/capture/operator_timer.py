@@ -10,12 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from uncliff.launch.events import Called, Returned, Sampled
+from uncliff.launch.events import Called, Returned, Sampled, WeightChanged
 from uncliff.model.naming import RECURRENT_OPERATORS
-from uncliff.model.problem import Problem
+from uncliff.model.problem import LINEAR_PRODUCTS, Problem
 from uncliff.model.profile import CallSite
 from uncliff.pytorch.capture.backends import backend_of
 from uncliff.pytorch.capture.composite_backward import in_timed_backward, time_backward
+from uncliff.pytorch.capture.fixed_weights import FixedWeights
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
 from uncliff.pytorch.capture.values import statistics_of
@@ -29,12 +30,13 @@ class OperatorTimer:
     def __init__(self, recorder: Recorder, sites: CallSites) -> None:
         self._recorder = recorder
         self._sites = sites
+        self._weights = FixedWeights()
         self._next_index = 0
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         recorder, kernel, device = self._recorder, stock(), problem.device
         indices: dict[CallSite, int] = {}
-        calls = 0
+        calls, fixed_weight = 0, problem.operator in LINEAR_PRODUCTS
 
         def add_backward(site: CallSite, seconds: float) -> None:
             """The time joins the forward call's, and is no call of its own."""
@@ -43,8 +45,8 @@ class OperatorTimer:
             recorder.add_call(indices[site], seconds, calls=0)
 
         def timed(*operands: Tensor | None) -> Any:
-            nonlocal calls
-            if not recorder.active or recorder.in_loader or in_timed_backward():
+            nonlocal calls, fixed_weight
+            if not recorder.active or recorder.thread.in_loader or in_timed_backward():
                 return kernel(*operands)
             synchronize(device)
             with recorder:
@@ -56,6 +58,8 @@ class OperatorTimer:
                 if calls in _SAMPLED_CALLS:
                     recorder.log.write(Sampled(index, tuple(map(statistics_of, operands))))
                 calls += 1
+                if fixed_weight and not (fixed_weight := self._weights.is_fixed(operands[-1])):
+                    recorder.log.write(WeightChanged(index))
             recorder.running = (index, start := time.perf_counter())
             try:
                 result = kernel(*operands)

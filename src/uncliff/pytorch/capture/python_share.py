@@ -30,7 +30,7 @@ def _sample(recorder: Recorder) -> None:
         before, start = times_blocked(), time.perf_counter()
         time.sleep(interval := intervals.uniform(0.5, 1.5) * _MEAN_INTERVAL_SECONDS)
         blocked = times_blocked() - before
-        if recorder.in_loader:
+        if recorder.waiting_for_data:
             continue
         if blocked > 1:
             # Python ran for as long as the lock was withheld, which is one switch interval at most.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 
@@ -14,9 +15,15 @@ from uncliff.launch.measured import Stopper
 from uncliff.launch.steps import StepFinder, has_enough
 from uncliff.model.profile import StepKind
 from uncliff.pytorch.candidates.packed_cache import packed_bytes
-from uncliff.pytorch.devices import device_name, framework_build, synchronize_all
+from uncliff.pytorch.devices import device_name, device_peak_bytes, framework_build, synchronize_all
 from uncliff.pytorch.hiding import compiled_graphs
 from uncliff.system.usage import process_usage
+
+
+class _Thread(threading.local):
+    in_loader = False
+    in_module = False
+    makes_steps = False  # A thread that only fetches ahead is not the model waiting.
 
 
 class Recorder:
@@ -29,8 +36,8 @@ class Recorder:
         self.awaited: StepKind | None = None
         self.running: tuple[int, float] | None = None  # An operator's index and start.
         self.in_backward = False
-        self.in_loader = False
-        self.in_module = False
+        self.thread = _Thread()
+        self.waiting_for_data = False
         self.in_bookkeeping = False
         self._logged_state: State | None = None
         self._calls: dict[int, tuple[int, float]] = {}
@@ -78,12 +85,21 @@ class Recorder:
     def add_digests(self, digests: list[Digest]) -> None:
         self._digests += digests
 
+    def note_error(self, error: Exception) -> None:
+        """An error that uncliff's experiment caused must not reach the script's save-on-exit code."""
+        self.state.errors += 1
+        self.log_state()
+        if self.job.expected_errors is not None and self.state.errors > self.job.expected_errors:
+            print(f"{type(error).__name__}: {error}".splitlines()[0], file=sys.__stderr__, flush=True)
+            os._exit(1)
+
     def warn(self, message: str) -> None:
         self.state.warnings = [*self.state.warnings, message]
 
     def mark(self, kind: StepKind, key: str, start: float | None = None) -> None:
         if not self.active:
             return
+        self.thread.makes_steps = True
         synchronize_all()
         with self as end:
             start = end if start is None else start
@@ -116,6 +132,7 @@ class Recorder:
     def _log_mark(self, kind: StepKind | None, key: str, start: float, end: float) -> None:
         totals = self.totals
         totals.peak_memory_bytes, totals.page_faults, totals.system_seconds = process_usage()
+        totals.device_peak_bytes = device_peak_bytes()
         totals.packed_weight_bytes = packed_bytes()
         totals.compiled_graphs = compiled_graphs()
         if kind:

@@ -24,6 +24,12 @@ from uncliff.pytorch.hiding import hidden, is_compiling, never_compiled
 _COMPARED_CALLS_IN_GENERATE = 2
 
 
+@hidden
+def _has_parameters(module: torch.nn.Module) -> bool:
+    """One without is a transform or a loss, whose calls are no sign of a step."""
+    return next(torch.nn.Module.parameters(module), None) is not None
+
+
 class StepHooks:
     def __init__(self, recorder: Recorder, sites: CallSites, undo: ExitStack) -> None:
         self._undo = undo
@@ -41,6 +47,8 @@ class StepHooks:
             (dataloader._BaseDataLoaderIter, "__next__"),
         ):
             self._hook_loader(owner, name)
+        if (plan := self._recorder.job.plan) and plan.layout:
+            self._hook_view()
         on_import("transformers.generation.utils", self._hook_generate)
 
     def _patch(self, owner: object, name: str, replacement: object) -> None:
@@ -63,7 +71,7 @@ class StepHooks:
         if compared:
             with recorder:
                 recorder.state.outputs_need_grad |= needs_grad(output)
-                recorder.add_digests(digest_output(output, tokens=kind == "generate"))
+                recorder.add_digests(digest_output(output, "tokens" if kind == "generate" else "output"))
         recorder.mark(kind, key, start)
 
     def _hook_modules(self) -> None:
@@ -79,15 +87,19 @@ class StepHooks:
                 return call(module, *args, **kwargs)
             running.modules.append(module)
             try:
-                if recorder.in_module or recorder.in_backward or recorder.in_loader:
+                enclosed = recorder.thread.in_module or recorder.in_backward or recorder.thread.in_loader
+                if enclosed or not _has_parameters(module):
                     return call(module, *args, **kwargs)
                 key = f"{type(module).__name__}@{id(module)}"
                 start = self._begin("module", key)
-                recorder.in_module = True
+                recorder.thread.in_module = True
                 try:
                     output = outermost_call(module, *args, **kwargs)
+                except Exception as error:
+                    recorder.note_error(error)
+                    raise
                 finally:
-                    recorder.in_module = False
+                    recorder.thread.in_module = False
                 self._end("module", key, start, output)
                 return output
             finally:
@@ -113,12 +125,33 @@ class StepHooks:
             recorder.in_backward = True
             try:
                 gradients = backward(*args, **kwargs)
+            except Exception as error:
+                recorder.note_error(error)
+                raise
             finally:
                 recorder.in_backward = False
             self._end("backward", name, start)
             return gradients
 
+        torch.jit._builtins._register_builtin(
+            watched_backward, f"aten::{name}"
+        )  # TorchScript knows it by identity.
         self._patch(torch.autograd, name, watched_backward)
+
+    def _hook_view(self) -> None:
+        """A kept layout can break a view that is outside any module."""
+        view, recorder = torch.Tensor.view, self._recorder
+
+        @functools.wraps(view)
+        def watched_view(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return view(*args, **kwargs)
+            except RuntimeError as error:
+                if recorder.active:
+                    recorder.note_error(error)
+                raise
+
+        self._patch(torch.Tensor, "view", watched_view)
 
     def _hook_optimizers(self) -> None:
         initialize, recorder = torch.optim.Optimizer.__init__, self._recorder
@@ -143,17 +176,21 @@ class StepHooks:
         @functools.wraps(load)
         @never_compiled
         def watched_load(loader: Any) -> Any:
-            if not recorder.active or recorder.in_loader:
+            if not recorder.active or recorder.thread.in_loader:
                 return load(loader)
             if isinstance(loader, dataloader.DataLoader):
                 recorder.state.loader_workers = loader.num_workers
             start = time.perf_counter()
-            recorder.in_loader = True
+            recorder.thread.in_loader = True
+            if waits := recorder.thread.makes_steps:
+                recorder.waiting_for_data = True
             try:
                 return load(loader)
             finally:
-                recorder.in_loader = False
-                recorder.totals.data_seconds += time.perf_counter() - start
+                recorder.thread.in_loader = False
+                if waits:
+                    recorder.waiting_for_data = False
+                    recorder.totals.data_seconds += time.perf_counter() - start
 
         self._patch(owner, name, watched_load)
 
@@ -169,7 +206,7 @@ class StepHooks:
             if (
                 is_compiling()
                 or not recorder.active
-                or recorder.in_module
+                or recorder.thread.in_module
                 or self._calls_in_generate is not None
             ):
                 return generate(model, *args, **kwargs)

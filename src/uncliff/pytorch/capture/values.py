@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -45,17 +46,19 @@ def digest_loss(tensors: object) -> list[Digest]:
     return digests
 
 
-def digest_output(output: object, *, tokens: bool = False) -> list[Digest]:
-    wanted = (tensor for tensor in _tensors_in(output) if tensor.is_floating_point() != tokens)
+def digest_output(output: object, of: Literal["output", "tokens", "operator"] = "output") -> list[Digest]:
+    wanted = (tensor for tensor in _tensors_in(output) if tensor.is_floating_point() != (of == "tokens"))
     digests = []
     for tensor in itertools.islice(wanted, _MOST_OUTPUTS):
         if (values := _sample(tensor)) is not None:
             # Masked logits are minus infinity, or nearly, by design.
-            values[np.abs(values) > 1e30] = 0
+            values[values < -1e30] = 0
             numbers = (
-                None if np.isnan(values).any() else (_signs()[:, : values.size] * values).sum(1).tolist()
+                None
+                if not np.isfinite(values).all()
+                else (_signs()[:, : values.size] * values).sum(1).tolist()
             )
-            digests.append(Digest("tokens" if tokens else "output", dtype_name(tensor.dtype), numbers))
+            digests.append(Digest(of, dtype_name(tensor.dtype), numbers))
     return digests
 
 
@@ -79,7 +82,8 @@ def _tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
 def _sample(tensor: Tensor) -> npt.NDArray[np.float64] | None:
     # Sparse, nested, meta and vmapped tensors have no plain values to read.
     with contextlib.suppress(RuntimeError, TypeError, ValueError), torch._C.DisableTorchFunction():
-        if not tensor.numel() or tensor.is_complex() or torch._C._is_tracing():
+        traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+        if traced or not tensor.numel() or tensor.is_complex():
             return None
         plain = tensor.detach()
         if plain.numel() > _SAMPLE_SIZE:

@@ -22,7 +22,6 @@ from uncliff.pytorch.racing.operands import (
     Operands,
     as_in_a_model,
     as_linear_layers,
-    has_fixed_weight,
     make_operands,
     weight_copies,
 )
@@ -123,7 +122,7 @@ def race(request: RunRace, announce: Announce) -> Race:
         only = all_candidates()[request.only]
         entered = [(only, kernel)] if (kernel := only.build(problem)) else []
     entered = [(candidate, kernel) for candidate, kernel in entered if candidate.name not in request.skip]
-    if not has_fixed_weight(operator):
+    if not operator.fixed_weight:
         entered = [each for each in entered if not isinstance(each[1], PackedProduct)]
     outputs = (operator.outputs or _predicted_outputs(problem)) if entered else ()
     if not outputs or not all(sizes.is_dense(output) for output in outputs if output):

@@ -60,11 +60,6 @@ def weight_copies(operator: OperatorProfile) -> int:
     return max(1, min(_LARGER_THAN_CACHE_BYTES // weight_bytes, _MOST_COPIES, 4 * len(operator.sites)))
 
 
-def has_fixed_weight(operator: OperatorProfile) -> bool:
-    """Whether the capture saw that the script leaves this product's weights unchanged."""
-    return False
-
-
 def _make(operand: Operand, values: ValueStatistics, device: str, seed: int) -> Tensor:
     dtype = dtype_named(operand.dtype)
     span = 1 + sum((size - 1) * stride for size, stride in zip(operand.shape, operand.strides, strict=True))
