@@ -44,6 +44,24 @@ def test_stopping_early_runs_no_exit_code_and_keeps_the_output(capture, tmp_path
     assert not (tmp_path / "checkpoint").exists()
 
 
+def test_training_without_a_module_stops_after_its_steps(capture, capfd):
+    _, recording = capture(
+        """
+        import torch
+        weight = torch.ones(4, 4, requires_grad=True)
+        while True:
+            (torch.ones(2, 4) @ weight).sum().backward()
+            print("step")
+        """,
+        steps=4,
+    )
+    assert (recording.kind, recording.stopped.reason, capfd.readouterr().out) == (
+        "backward",
+        "steps",
+        "step\n" * 4,
+    )
+
+
 def test_the_budget_holds_inside_a_call_that_takes_minutes(capture):
     _, recording = capture(
         """

@@ -30,6 +30,11 @@ def test_the_interval_holds_the_true_ratio_when_whole_processes_drift(rounds):
     assert sum(holds() for _ in range(100)) >= 90
 
 
+def test_a_lone_pair_of_steps_does_not_pass_for_precise():
+    found = paired_speedup([Round([43.0], [0.86])])
+    assert found.low < 40 < found.median < 60 < found.high
+
+
 def test_steps_of_different_sizes_pair_up():
     found = paired_speedup([Round([3.0, 30.0, 300.0], [1.0, 10.0, 100.0])] * 2)
     assert found.median == pytest.approx(3)

@@ -74,6 +74,12 @@ def test_an_unproven_plan_claims_no_speedup():
     assert (report(evidence).verdict, report(evidence).speedup) == ("inconclusive", None)
 
 
+def test_a_kept_plan_whose_interval_holds_1_is_not_called_faster():
+    found = report(proven(with_winner(evidence_of(profiled(PROBLEM, 1.0)), 4.0), Speedup(1.3, 0.9, 1.8)))
+    assert found.verdict == "inconclusive"
+    assert "kept" in found.summary
+
+
 def test_a_dropped_plan_is_inconclusive_and_promises_no_saving():
     evidence = proven(with_winner(evidence_of(profiled(PROBLEM, 1.0)), 4.0), Speedup(1.3, 0.9, 1.8))
     evidence.drop_plan("its gain could not be told from noise")

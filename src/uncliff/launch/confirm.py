@@ -23,6 +23,7 @@ from uncliff.race.statistics import paired_speedup
 MOST_MEMORY_GROWTH = 1.15
 _MOST_ROUNDS = 4
 _CLEAR_GAIN = 1.5
+_LIKELY_GAIN = 1.1  # Worth keeping, though a noisy machine leaves it unproven.
 # Past this, the captured run stands in for stock: its timers cost next to nothing of such steps.
 _SLOW_STEP_SECONDS = 10.0
 _QUICK_ROUND_SECONDS = 25.0
@@ -54,7 +55,8 @@ class Confirmation:
         growth = (proof.plan_peak_bytes - proof.packed_weight_bytes) / proof.stock_peak_bytes
         if growth > MOST_MEMORY_GROWTH:
             return f"peak memory grew by {growth - 1:.0%}"
-        return "its gain could not be told from noise" if self.speedup.low <= 1 else None
+        doubtful = self.speedup.low <= 1 and self.speedup.median < _LIKELY_GAIN
+        return "its gain could not be told from noise" if doubtful else None
 
 
 class Confirmer:
@@ -168,7 +170,7 @@ class Confirmer:
         if len(pairs) == 1:
             # One pair says little of how processes differ. Doubt is worth a second, even over budget.
             quick = stock.wall_seconds + planned.wall_seconds < _QUICK_ROUND_SECONDS
-            promising = speedup.low <= 1 < speedup.median / 1.1
+            promising = speedup.low <= 1 < speedup.median / _LIKELY_GAIN
             return promising or (affordable and speedup.high > 1.05 and (quick or speedup.low < _CLEAR_GAIN))
         return affordable and speedup.low <= 1 < speedup.median / 1.03
 

@@ -78,7 +78,10 @@ def make_plan(
     if racer.unraced_seconds > 0.05 * fixed_seconds:
         share = racer.unraced_seconds / profile.step.seconds
         evidence.notes.append(f"{share:.0%} of the step was not raced for lack of time. Raise --budget.")
-    settings = replace(proposal.settings, keep_freed_memory=faults_are_costly(profile, fixed_seconds))
+    packs = any(entry.packs_weights for entry in evidence.plan.entries)
+    settings = replace(
+        proposal.settings, keep_freed_memory=faults_are_costly(profile, fixed_seconds, packs=packs)
+    )
     evidence.plan = replace(evidence.plan, settings=settings, startup_settings=proposal.startup_settings)
     drop_if_negligible(evidence)
 

@@ -63,7 +63,9 @@ class Prover:
 
     def _try_in_model(self) -> None:
         evidence = self._evidence
-        narrow = any(entry.speedup < SURE_SPEEDUP for entry in evidence.plan.entries)
+        narrow = any(
+            entry.speedup < SURE_SPEEDUP and not entry.packs_weights for entry in evidence.plan.entries
+        )
         if narrow and self._can_afford(runs=3):  # The proof's two must still fit.
             trial = self._confirmer.repeat("Trying the winners in the model", "trial", evidence.plan)
             evidence.races = after_trial(evidence.races, evidence.plan, trial)

@@ -32,6 +32,10 @@ class PlanEntry(Struct, frozen=True, omit_defaults=True):
         if self.sizes and not (own_sizes and self.sizes.holds(own_sizes)):
             raise ValueError("the range of sizes leaves out the problem's own")
 
+    @property
+    def packs_weights(self) -> bool:
+        return self.candidate.startswith("packed-")
+
     def outputs_for(self, problem: Problem) -> Operands | None:
         """What stock would return for a problem that this entry serves; None for any other."""
         if problem == self.problem:

@@ -13,6 +13,8 @@ _MOST_PAIRS = 200
 _STILL_WARMING = 1.2
 # Two processes that run the same code differ by at least this much, whatever their steps show.
 _LEAST_PROCESS_NOISE = 0.02
+# Where neither arm ran twice, the noise is taken to be that of a shared machine.
+_UNMEASURED_PROCESS_NOISE = 0.1
 # Student's t at 97.5%, by degrees of freedom. One degree is given two's figure, since the floor
 # above rules out the near-zero estimates that its own, 12.7, guards against.
 _T_QUANTILES = {1: 4.3, 2: 4.3, 3: 3.2, 4: 2.8, 5: 2.6, 6: 2.4}
@@ -60,6 +62,8 @@ def _process_margin(rounds: list[Round], other_stock_seconds: float | None) -> f
         stock.append(math.log(other_stock_seconds))
     arms = [arm for arm in (stock, plan) if len(arm) > 1]
     freedom = sum(len(arm) - 1 for arm in arms)
-    noise = math.sqrt(sum((len(arm) - 1) * stdev(arm) ** 2 for arm in arms) / freedom) if freedom else 0.0
+    noise = _UNMEASURED_PROCESS_NOISE
+    if freedom:
+        noise = math.sqrt(sum((len(arm) - 1) * stdev(arm) ** 2 for arm in arms) / freedom)
     widest = max(_T_QUANTILES.get(freedom, 2.2) * noise, 2 * _LEAST_PROCESS_NOISE)
     return widest * math.sqrt(2 / len(rounds))

@@ -13,6 +13,10 @@ _REAL_GAIN = 1.1
 def verdict_of(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]:
     profile, speedup, proof = evidence.profile, evidence.speedup, evidence.proof
     step = f"{duration(profile.step.seconds)} a step"
+    if speedup and proof and not evidence.plan.empty and speedup.low <= 1:
+        measured = f"It measured {times(speedup.median)} ({_measured(speedup, proof)})"
+        caution = "inconclusive. The plan is kept, but this machine is too noisy to prove it"
+        return "inconclusive", f"{caution}. {measured}. {_agreed(proof.agreement)}"
     if speedup and proof and not evidence.plan.empty:
         return (
             "faster",

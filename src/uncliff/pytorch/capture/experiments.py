@@ -33,7 +33,7 @@ class Trial:
         if winner is None or entry is None or entry.speedup >= SURE_SPEEDUP:
             return winner
         # One call shows neither a recurrent layer's backward pass nor the reuse of a packed weight.
-        if problem.options.get("gradients") or entry.candidate.startswith("packed-"):
+        if problem.options.get("gradients") or entry.packs_weights:
             return winner
         recorder, number = self._recorder, self._entries.index(entry)
         kernels, calls = (stock(), winner), itertools.count()

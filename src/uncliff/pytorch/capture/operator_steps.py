@@ -29,7 +29,11 @@ class OperatorSteps:
 
         def marked(*operands: Tensor | None) -> Any:
             enclosed = recorder.thread.in_module or recorder.in_backward or recorder.thread.in_loader
-            if enclosed or not recorder.active or recorder.finder.outranked("operator"):
+            if enclosed or not recorder.active:
+                return kernel(*operands)
+            if recorder.finder.outranked("operator"):
+                with recorder as now:  # A training loop without modules begins its next step here.
+                    recorder.may_stop("operator", "", now)
                 return kernel(*operands)
             with recorder as start:
                 key = f"{layer}@{stack_signature()}"

@@ -19,6 +19,8 @@ from uncliff.pytorch.devices import device_name, device_peak_bytes, framework_bu
 from uncliff.pytorch.hiding import compiled_graphs
 from uncliff.system.usage import process_usage
 
+_LOCK_SECONDS = 0.5
+
 
 class _Thread(threading.local):
     in_loader = False
@@ -111,15 +113,14 @@ class Recorder:
 
     def save_progress(self) -> tuple[int, float] | None:
         """Gives the operator that is running, and for how long it has been."""
-        if self.active:
-            with self._lock:
+        # The thread that holds the lock may be waiting for this one to end the process.
+        if self.active and self._lock.acquire(timeout=_LOCK_SECONDS):
+            try:
                 if self._calls or self._digests:
-                    self._log_mark(
-                        None,
-                        "",
-                        0.0,
-                        time.perf_counter() - (self._origin or 0) - self.totals.bookkeeping_seconds,
-                    )
+                    now = time.perf_counter() - (self._origin or 0) - self.totals.bookkeeping_seconds
+                    self._log_mark(None, "", 0.0, now)
+            finally:
+                self._lock.release()
         running = self.running
         return running and (running[0], time.perf_counter() - running[1])
 

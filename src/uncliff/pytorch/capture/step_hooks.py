@@ -113,6 +113,7 @@ class StepHooks:
         @hidden
         def note_loss(tensors: object) -> float:
             with recorder as now:
+                recorder.may_stop("backward", name, now)
                 recorder.add_digests(digest_loss(tensors))
             return now
 
