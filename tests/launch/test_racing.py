@@ -5,7 +5,9 @@ import contextlib
 from tests.examples import operand, product, profiled
 from uncliff.launch.racing import Racer
 from uncliff.launch.worker import Worker
+from uncliff.launch.worker_protocol import Answer
 from uncliff.model.problem import Problem
+from uncliff.model.race import Race, Winner
 from uncliff.race.grouping import Group
 
 PLUGIN = """
@@ -57,3 +59,15 @@ def test_varying_shapes_get_a_checked_range_and_a_call_that_never_returned_gets_
     assert race.outputs == (operand(100, 64, dtype="float16"),)
     assert (race.sizes.smallest, race.sizes.largest) == ((35, 64, 64), (100, 64, 64))
     assert not race.winner.lowers_precision
+
+
+def test_a_winner_that_fails_in_the_margin_still_serves_what_was_seen():
+    class WinsFrom60Rows:
+        def ask(self, request, **limits):
+            problem = request.operator.problem
+            winner = Winner("onednn", "", "", 2.0, 0.0) if problem.operand(0).shape[0] >= 60 else None
+            return Answer(race=Race(problem, 0.01, [], winner, request.operator.outputs))
+
+    group = Group([profiled(product(rows, 64, 64), 0.01) for rows in (70, 100)])
+    race = Racer(WinsFrom60Rows(), 10, threads=1, unsafe=False).race_group(group)
+    assert (race.sizes.smallest, race.sizes.largest) == ((70, 64, 64), (150, 64, 64))

@@ -9,6 +9,7 @@ def test_shapes_that_vary_share_one_race_and_a_range():
     )
     assert group.leader.problem == product(100, 64, 64)
     assert group.size_range(may_grow=True) == SizeRange((35, 64, 64), (150, 64, 64))
+    assert group.seen_range() == SizeRange((70, 64, 64), (100, 64, 64))
     assert group.size_range(may_grow=False).largest == (100, 64, 64)
 
 

@@ -78,6 +78,7 @@ def _operators(
     warm_up = recording.steps[: recording.warm_up_steps]
     warmed = {called[index].problem for step in warm_up for mark in step.marks for index in mark.calls}
     changing = {called[event.index].problem for event in recording.events(WeightChanged)}
+    changing |= _sharing_a_layer([called[index] for each in indices.values() for index in each])
     operators = []
     for problem, count in (+counts).items():  # A backward pass alone is no call.
         first = first_return.get(problem)
@@ -97,6 +98,15 @@ def _operators(
             )
         )
     return sorted(operators, key=lambda operator: -operator.seconds_per_step)
+
+
+def _sharing_a_layer(calls: list[Called]) -> set[Problem]:
+    """A weight that meets several shapes meets several kernels, which would each undo its packing."""
+    by_module: defaultdict[str, set[Problem]] = defaultdict(set)
+    for call in calls:
+        if call.site.module and call.problem.operator in LINEAR_PRODUCTS:
+            by_module[call.site.module].add(call.problem)
+    return {problem for problems in by_module.values() if len(problems) > 1 for problem in problems}
 
 
 def _step_time(steps: list[Step], heavy_seconds: float) -> StepTime:

@@ -73,8 +73,13 @@ class Racer:
     def race_group(self, group: Group) -> Race:
         leader = group.leader
         race = self._race(leader)
-        sizes = group.size_range(may_grow=leader.call_seconds < _QUICK_STOCK_SECONDS)
-        return self._over_range(leader, race, sizes) if sizes else race
+        # The margin first, since one check there covers what was seen. A winner may hold only for the latter.
+        for sizes in (
+            group.size_range(may_grow=leader.call_seconds < _QUICK_STOCK_SECONDS),
+            group.seen_range(),
+        ):
+            race = self._over_range(leader, race, sizes) if sizes else race
+        return race
 
     def _with_last_batch(self, operator: OperatorProfile, race: Race) -> Race:
         """An epoch ends on a smaller batch, which a few steps do not show."""
@@ -95,7 +100,7 @@ class Racer:
             return race
         checked = race.sizes or SizeRange(own, own)
         smallest, largest = (
-            end if end == known or self._wins_at(operator, race, end) else known
+            known if checked.holds(end) or not self._wins_at(operator, race, end) else end
             for end, known in ((wanted.smallest, checked.smallest), (wanted.largest, checked.largest))
         )
         return race if smallest == largest else replace(race, sizes=SizeRange(smallest, largest))

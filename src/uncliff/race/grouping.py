@@ -29,14 +29,21 @@ class Group:
     def seconds_per_step(self) -> float:
         return sum(member.seconds_per_step for member in self.members)
 
-    def size_range(self, *, may_grow: bool) -> SizeRange | None:
-        """What was seen of the sizes that vary, and a margin for what was not."""
+    def seen_range(self) -> SizeRange | None:
+        """None where no size varies."""
         seen = {
             sizes for sizes in (self.also_seen, *(sizes_of(each.problem) for each in self.members)) if sizes
         }
-        if len(seen) < 2:
+        axes = list(zip(*seen, strict=True))
+        return SizeRange(tuple(map(min, axes)), tuple(map(max, axes))) if len(seen) > 1 else None
+
+    def size_range(self, *, may_grow: bool) -> SizeRange | None:
+        """What was seen of the sizes that vary, and a margin for what was not."""
+        if (seen := self.seen_range()) is None:
             return None
-        ends = [_with_margin(min(axis), max(axis), may_grow) for axis in zip(*seen, strict=True)]
+        ends = [
+            _with_margin(low, high, may_grow) for low, high in zip(seen.smallest, seen.largest, strict=True)
+        ]
         return SizeRange(tuple(low for low, _ in ends), tuple(high for _, high in ends))
 
 

@@ -7,7 +7,8 @@ from uncliff.model.report import Agreement, Finding, Proof, Speedup, Verdict
 from uncliff.model.units import counted, duration, factor, percent, times
 
 _HEALTHY_SHARE = 0.25  # Of the roofline, over the whole step.
-_REAL_GAIN = 1.1
+_AMPLE_SHARE = 0.5
+_REAL_GAIN = 1.05
 
 
 def verdict_of(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]:
@@ -30,7 +31,8 @@ def verdict_of(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, st
     share = _share_of_step(evidence)
     slow = any(finding.severity == "warning" and finding.code != "non-finite" for finding in findings)
     healthy = share is not None and share >= _HEALTHY_SHARE and not slow
-    if evidence.dropped and not (healthy and speedup and speedup.median < _REAL_GAIN):
+    little_to_gain = speedup is not None and (speedup.median < _REAL_GAIN or (share or 0) >= _AMPLE_SHARE)
+    if evidence.dropped and not (healthy and little_to_gain and speedup and speedup.low <= 1):
         measured = (
             f" It measured {times(speedup.median)} ({_measured(speedup, proof)})."
             if speedup and proof

@@ -46,6 +46,4 @@ def _bandwidth(device: str) -> float:
     source, target = stream.chunk(2)
     passes = (stream.sum, lambda: target.copy_(source))
     seconds = min(best_seconds(each, device, allowance=_PROBE_SECONDS) for each in passes)
-    # Updating in place moves every byte twice without reading a cache line only to overwrite it.
-    in_place = best_seconds(stream.neg_, device, allowance=_PROBE_SECONDS)
-    return stream.numel() * 4 * max(1 / seconds, 2 / in_place)
+    return stream.numel() * 4 / seconds
