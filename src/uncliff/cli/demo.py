@@ -27,5 +27,5 @@ def demo(files: tuple[Path, ...], stdout_format: str, force: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="uncliff-") as folder:
         output = Output(files, stdout_format, force)
         return run_and_report(
-            script, Options(), Path(folder, "plan.json"), output, "uncliff run YOUR_SCRIPT.py"
+            script, Options(try_layout=False), Path(folder, "plan.json"), output, "uncliff run YOUR_SCRIPT.py"
         )

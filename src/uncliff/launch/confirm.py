@@ -23,6 +23,7 @@ from uncliff.race.statistics import paired_speedup
 MOST_MEMORY_GROWTH = 1.15
 _MOST_ROUNDS = 4
 _CLEAR_GAIN = 1.5
+_VAGUE_INTERVAL = 1.6
 _LIKELY_GAIN = 1.1  # Worth keeping, though a noisy machine leaves it unproven.
 # Past this, the captured run stands in for stock: its timers cost next to nothing of such steps.
 _SLOW_STEP_SECONDS = 10.0
@@ -167,12 +168,13 @@ class Confirmer:
             return False
         speedup = self._speedup(pairs)
         affordable = stock.overhead_seconds + planned.overhead_seconds < self._seconds_left()
+        quick = stock.wall_seconds + planned.wall_seconds < _QUICK_ROUND_SECONDS
         if len(pairs) == 1:
             # One pair says little of how processes differ. Doubt is worth a second, even over budget.
-            quick = stock.wall_seconds + planned.wall_seconds < _QUICK_ROUND_SECONDS
             promising = speedup.low <= 1 < speedup.median / _LIKELY_GAIN
             return promising or (affordable and speedup.high > 1.05 and (quick or speedup.low < _CLEAR_GAIN))
-        return affordable and speedup.low <= 1 < speedup.median / 1.03
+        vague = quick and speedup.high > _VAGUE_INTERVAL * speedup.low
+        return affordable and (vague or speedup.low <= 1 < speedup.median / 1.03)
 
 
 def _excess_bytes(stock: Recording, planned: Recording) -> int:

@@ -32,6 +32,7 @@ class Options:
     budget_seconds: float | None = None
     confirm: bool = True
     unsafe: bool = False
+    try_layout: bool = True
 
     @property
     def race_seconds(self) -> float:

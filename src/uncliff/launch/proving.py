@@ -88,7 +88,7 @@ class Prover:
     def _try_keeping_layout(self) -> None:
         evidence, options = self._evidence, self._options
         compiled = any(mark.totals.compiled_graphs for mark in self._first.marks)
-        if compiled or not _converts_at_each_layer(evidence.profile):
+        if compiled or not options.try_layout or not _converts_at_each_layer(evidence.profile):
             return
         if not self._can_afford(runs=4, other_seconds=min(options.race_seconds, 15)):
             evidence.notes.append(

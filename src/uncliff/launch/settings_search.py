@@ -61,11 +61,16 @@ def _try_threads(profile: Profile, worker: Worker) -> ThreadTrial | None:
     if seconds is None:
         return None
     best_seconds, best_count = min(zip(seconds, counts, strict=True))
+    in_script = sum(each.seconds_per_step for each in quick)
     # A few quick operators may not speak for the step, unless the threads plainly outnumber the CPUs.
-    speaks_for_step = now > cpus or sum(each.seconds_per_step for each in quick) > profile.step.seconds / 4
-    if not speaks_for_step or seconds[0] < _LEAST_THREAD_GAIN * best_seconds:
-        return None
-    return ThreadTrial(now, best_count, seconds[0] / best_seconds)
+    speaks_for_step = now > cpus or in_script > profile.step.seconds / 4
+    # Threads that were slow in the worker alone are no fault of the script's.
+    gain = min(seconds[0], in_script) / best_seconds
+    return (
+        ThreadTrial(now, best_count, gain)
+        if speaks_for_step and gain >= _LEAST_THREAD_GAIN and best_count != now
+        else None
+    )
 
 
 def _try_denormals(profile: Profile, worker: Worker) -> DenormalTrial | None:

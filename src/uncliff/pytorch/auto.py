@@ -58,7 +58,7 @@ def _serve() -> None:
     from uncliff.pytorch.racing.serve import serve
 
     dispatch.set_policy(None)
-    serve()
+    serve(settle_seconds=0.2)  # The script waits meanwhile.
 
 
 class _Device:

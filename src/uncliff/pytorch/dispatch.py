@@ -40,6 +40,7 @@ HEAVY_OPERATORS = (
     "gelu_backward",
 )
 _MAX_ROUTES = 20_000  # Shapes may never repeat, and the table must not grow for ever.
+_PLAIN_TYPES = {bool, int, float, type(None)}
 _is_tracing = torch._C._is_tracing  # torch.jit.trace must record stock, and makes sizes tensors.
 
 
@@ -78,13 +79,12 @@ def forget_routes() -> None:
 def _route_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     key: list[Any] = [args[0].device, *kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            key += (value.shape, value.stride(), value.dtype)
-        elif type(value) is list:
-            key += value
-            key.append(None)
-        else:
+        if type(value) is list:
+            key.append(tuple(value))
+        elif type(value) in _PLAIN_TYPES or not isinstance(value, Tensor):  # The first test is much quicker.
             key.append(value)
+        else:
+            key += (value.shape, value.stride(), value.dtype)
     return tuple(key)
 
 

@@ -14,13 +14,14 @@ from uncliff.pytorch.kernels.cpu import unavailable_reason
 from uncliff.pytorch.racing.contest import Announce, race
 from uncliff.pytorch.racing.limits import measure_limits
 from uncliff.pytorch.racing.process_trials import time_denormals, time_threads
+from uncliff.pytorch.racing.timing import spread_threads
 from uncliff.system.allocator import keep_freed_memory, release_freed_memory
 from uncliff.system.usage import resident_bytes
 
 _SPARE_BYTES = 2**27
 
 
-def serve() -> None:
+def serve(settle_seconds: float = 2.0) -> None:
     """Requests come on standard input, and replies go to standard output."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # A candidate that prints must not garble a reply.
@@ -33,6 +34,7 @@ def serve() -> None:
     torch.set_grad_enabled(False)
     # Page faults would be charged to whoever allocates first. The trial in the model counts them.
     keep_freed_memory(True)
+    spread_threads(settle_seconds)
     send(protocol.Ready(unavailable_reason()))
     idle_bytes = resident_bytes()
     while True:

@@ -5,7 +5,24 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+import torch
+
 from uncliff.pytorch.devices import synchronize
+from uncliff.system.cpu import usable_cpus
+
+_WINDOW_SECONDS = 0.04
+
+
+def spread_threads(most_seconds: float) -> None:
+    """New threads can share one core for a second or so, which makes every parallel kernel look slow."""
+    wanted = 0.8 * min(torch.get_num_threads(), usable_cpus())
+    work, deadline = torch.zeros(2**20), time.perf_counter() + most_seconds
+    while (start := time.perf_counter()) < deadline:
+        cpu_start = time.process_time()
+        while time.perf_counter() < start + _WINDOW_SECONDS:
+            work.tanh_()
+        if time.process_time() - cpu_start >= wanted * (time.perf_counter() - start):
+            return
 
 
 def seconds_of(call: Callable[[], object], device: str) -> float:
