@@ -9,6 +9,7 @@ from uncliff.model.problem import Problem
 
 RECURRENT_OPERATORS = ("lstm", "gru")
 
+HALF_FALLBACK = "PyTorch's half-precision fallback"
 _KIND_BY_WORD = {
     "attention": "attention",
     "rnn": "LSTM",

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from uncliff.model.evidence import Evidence
-from uncliff.model.naming import kind_of, shapes_of
+from uncliff.model.naming import HALF_FALLBACK, kind_of, shapes_of
 from uncliff.model.profile import OperatorProfile
 from uncliff.model.race import Winner
 from uncliff.model.report import Finding
@@ -18,6 +18,7 @@ _CLIFF_SAVING, _CLIFF_SPEEDUP = 0.05, 2.0
 _FAR_FROM_LIMIT, _COSTLY = 0.1, 0.1
 _SHORTEST_CALL_SECONDS = 2e-4  # Below this, a call's fixed cost is what is measured.
 _EXAMPLES = 3
+_NO_HALF_LIBRARY = "its matrix libraries have no kernel for this dtype on this CPU"
 
 
 def fixed_kernels(evidence: Evidence) -> Iterator[Finding]:
@@ -34,12 +35,14 @@ def fixed_kernels(evidence: Evidence) -> Iterator[Finding]:
             continue
         chief = max((winner for _, winner in fixes), key=lambda winner: saved[winner.candidate])
         others = f" and {counted(len(saved) - 1, 'other')}" if len(saved) > 1 else ""
+        # That is the cause, whichever candidate cures it.
+        reason = _NO_HALF_LIBRARY if operators[0].backend == HALF_FALLBACK else chief.reason
         speedup = before / (before - saving)
         cliff = saving > _CLIFF_SAVING * evidence.profile.step.seconds and speedup > _CLIFF_SPEEDUP
         yield Finding(
             code="slow-kernel",
             severity="warning" if cliff else "info",
-            message=f"{_how_slow(evidence, operators)}: {chief.reason}",
+            message=f"{_how_slow(evidence, operators)}: {reason}",
             evidence=[_example(operator, winner) for operator, winner in fixes[:_EXAMPLES]],
             fix=f"{chief.title}{others}, {times(speedup)}",
             layer=layer_label(operators),

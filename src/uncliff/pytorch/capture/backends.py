@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uncliff.model.convolution import Convolution
-from uncliff.model.naming import RECURRENT_OPERATORS
+from uncliff.model.naming import HALF_FALLBACK, RECURRENT_OPERATORS
 from uncliff.model.problem import CONVOLUTION, HALF_DTYPES, Problem
 
 _BY_PREFIX = {"Mkldnn": "oneDNN", "Cudnn": "cuDNN", "Miopen": "MIOpen", "Mps": "MPS"}
@@ -43,7 +43,7 @@ def _matrix_library(device_type: str, dtype: str) -> str:
     if dtype in HALF_DTYPES:
         short = "fp16" if dtype == "float16" else "bf16"
         supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None)
-        return "oneDNN" if supported and supported() else "PyTorch's half-precision fallback"
+        return "oneDNN" if supported and supported() else HALF_FALLBACK
     found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     name = found[1] if found else "BLAS"
     return {"mkl": "MKL", "open": "OpenBLAS", "accelerate": "Accelerate"}.get(name, name)
