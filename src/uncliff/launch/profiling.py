@@ -102,11 +102,11 @@ def _operators(
 
 def _sharing_a_layer(calls: list[Called]) -> set[Problem]:
     """A weight that meets several shapes meets several kernels, which would each undo its packing."""
-    by_module: defaultdict[str, set[Problem]] = defaultdict(set)
+    by_weight: defaultdict[tuple[str, tuple[int, ...]], set[Problem]] = defaultdict(set)
     for call in calls:
         if call.site.module and call.problem.operator in LINEAR_PRODUCTS:
-            by_module[call.site.module].add(call.problem)
-    return {problem for problems in by_module.values() if len(problems) > 1 for problem in problems}
+            by_weight[call.site.module, call.problem.operand(-1).shape].add(call.problem)
+    return {problem for problems in by_weight.values() if len(problems) > 1 for problem in problems}
 
 
 def _step_time(steps: list[Step], heavy_seconds: float) -> StepTime:
