@@ -27,6 +27,7 @@ _MOST_IMPOSSIBLE_READINGS = 2
 
 class GpuRuntime(abc.ABC):
     dispatch_key: str
+    has_graphs = False
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -73,6 +74,14 @@ class GpuRuntime(abc.ABC):
         """Gives a recording of kernels, or None without a profiler."""
         return None
 
+    def capture(self, call: Callable[[], _Result]) -> tuple[_Result, Callable[[], None]]:
+        """Records a call's kernels as a graph, without running them. Gives the call's result and the replay.
+
+        Each replay reads the tensors that the call read, and fills that result. The call must have run before,
+        so that no library searches or compiles in it. It raises RuntimeError if it waits for the device.
+        """
+        raise RuntimeError(f"{self.device} has no graphs")
+
     def timed(self, call: Callable[[], _Result]) -> tuple[_Result, float]:
         """Gives the result and the seconds of one call on an idle device."""
         return timer.timed(call, self.wait)
@@ -91,6 +100,7 @@ class GpuRuntime(abc.ABC):
 
 class CudaGpu(GpuRuntime):
     dispatch_key = "CUDA"
+    has_graphs = True
 
     @classmethod
     def in_use(cls) -> list[str]:
@@ -150,6 +160,17 @@ class CudaGpu(GpuRuntime):
 
     def kernel_recording(self) -> KernelRecording | None:
         return KernelRecording.of("CUDA")
+
+    def capture(self, call: Callable[[], _Result]) -> tuple[_Result, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        # PyTorch's own capture stream belongs to one card, and a failed capture leaves it the current one.
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            result = call()
+        return result, graph.replay
 
     def timed(self, call: Callable[[], _Result]) -> tuple[_Result, float]:
         if self.timer_is_broken:
