@@ -22,6 +22,8 @@ from uncliff.pytorch.kernels.triton.chips import Chip
 NAMES = (*kernels.DEPTHWISE_NAMES, *kernels.GEMM_NAMES)
 MI250X, RADEON, A100 = Chip("gfx90a", 110), Chip("gfx1100", 48), Chip("sm_80", 108)
 
+needs_triton = pytest.mark.skipif(chips.unavailable_reason() is not None, reason="needs Triton")
+
 
 def accepting(problem, chip=MI250X):
     return [name for name in NAMES if kernels.convolution_kernel(problem, name, chip)]
@@ -86,19 +88,26 @@ def test_operands_that_stay_on_stock():
     assert not accepting(replace(passes["input"], operands=(input, input, weight)))
 
 
+@needs_triton
 @pytest.mark.parametrize("name", ["depthwise-sweep4", "depthwise-row8", "gemm-64x64"])
-def test_other_batches_and_images_share_a_compiled_kernel(name, monkeypatch):
-    launches = []
-    monkeypatch.setattr(launch.Launch, "__post_init__", lambda self: launches.append(self))
-    compiled = set()
-    for batch, height, width in ((1, 16, 18), (3, 17, 31), (32, 9, 64)):
-        launches.clear()
-        for problem in (
-            Layer((batch, 64, height, width), (64, 1, 3, 3), groups=64).passes("float16", True).values()
-        ):
-            assert kernels.convolution_kernel(problem, name, A100)
-        compiled.add(tuple((each.kernel, each.constants, each.warps, each.stages) for each in launches))
-    assert len(compiled) == 1
+def test_other_batches_and_images_share_a_compiled_kernel(name):
+    from benchmarks.triton_checks.assembly import call_of, compilations
+
+    def count(*shapes):
+        layers = (Layer(shape, (shape[1], 1, 3, 3), groups=shape[1]) for shape in shapes)
+        problems = (each for layer in layers for each in layer.passes("float16", True).values())
+        return compilations((call_of(kernels.convolution_kernel(p, name, A100), p) for p in problems), A100)
+
+    first = count((1, 64, 16, 18))
+    assert count((1, 64, 16, 18), (3, 64, 17, 31), (32, 64, 9, 64)) == first
+    assert count((1, 64, 16, 18), (1, 96, 16, 18)).total() > first.total() > 0
+
+
+@given(st.integers(-(2**31), 2**31 - 1), st.integers(-(2**60), 2**60))
+def test_every_hidden_number_looks_the_same_to_triton(short, long):
+    (a,), (b,) = launch.hidden([short]), launch.hidden64([long])
+    assert (a >> 32, b - 2**62 >> 1) == (short, long)
+    assert all(each % 2 and not -(2**31) <= each < 2**31 and -(2**63) <= each < 2**63 for each in (a, b))
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
@@ -136,6 +145,15 @@ def test_the_version_of_triton_is_read_without_importing_it(version, reason, wri
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
     found = chips.unavailable_reason.__wrapped__()
     assert reason in found if reason else found is None
+
+
+@pytest.mark.parametrize(
+    ("version", "served"), [((3, 5), ["gfx1030", "gfx1151", "gfx950"]), ((3, 9), ["gfx1151", "gfx950"])]
+)
+def test_a_chip_that_triton_has_no_target_for_stays_on_stock(version, served, monkeypatch):
+    monkeypatch.setattr(chips, "triton_version", lambda: version)
+    names = ("gfx906", "gfx1030", "gfx1151", "gfx950")
+    assert [name for name in names if chips.has_target(Chip(name, 1))] == served
 
 
 def test_a_job_that_interprets_its_own_triton_kernels_stays_on_stock(monkeypatch):

@@ -17,6 +17,7 @@ from uncliff.errors import raise_if_interruption
 ChipKind = Literal["cdna", "rdna", "ampere", "hopper", "plain"]
 
 _OLDEST_TRITON = (3, 5)
+_FIRST_WITHOUT_GFX10 = (3, 9)
 
 
 @dataclass(frozen=True)
@@ -63,27 +64,36 @@ def _gpu(device: str) -> Chip | None:
     found = torch.cuda.get_device_properties(device)
     name = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
     chip = Chip(name, found.multi_processor_count)
-    return None if chip.family == "plain" and chip.wave == 64 else chip  # Triton has no Vega or older target.
+    return chip if has_target(chip) else None
 
 
-@functools.cache
-def unavailable_reason() -> str | None:
-    """Says why Triton cannot be used, without importing it, which is slow.
+def has_target(chip: Chip) -> bool:
+    """Tells whether the installed Triton compiles for a chip. None does for Vega or older."""
+    if not chip.is_amd or chip.family != "plain":
+        return True
+    return chip.wave == 32 and (triton_version() or _FIRST_WITHOUT_GFX10) < _FIRST_WITHOUT_GFX10
 
-    Its distribution has many names, so its source is read.
-    """
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
-        return "TRITON_INTERPRET is set, and Triton's interpreter is slow and computes bfloat16 wrongly"
+
+def triton_version() -> tuple[int, int] | None:
+    """Reads the version from Triton's source, since importing it is slow and its distribution has many names."""
     try:
         spec = importlib.util.find_spec("triton")
         source = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
     except (ImportError, OSError, ValueError) as error:
         raise_if_interruption(error)
-        source = ""
-    version = re.search(r"""^__version__ = ['"](\d+)\.(\d+)""", source, re.MULTILINE)
-    if version is None:
+        return None
+    found = re.search(r"""^__version__ = ['"](\d+)\.(\d+)""", source, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+@functools.cache
+def unavailable_reason() -> str | None:
+    """Says why Triton cannot be used, without importing it."""
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return "TRITON_INTERPRET is set, and Triton's interpreter is slow and computes bfloat16 wrongly"
+    if (version := triton_version()) is None:
         return "Triton is not installed"
-    if (int(version[1]), int(version[2])) < _OLDEST_TRITON:
+    if version < _OLDEST_TRITON:
         oldest = ".".join(map(str, _OLDEST_TRITON))
-        return f"Triton {version[1]}.{version[2]} is installed, and uncliff's kernels need {oldest} or later"
+        return f"Triton {version[0]}.{version[1]} is installed, and uncliff's kernels need {oldest} or later"
     return None

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from uncliff.operators.problem import CONVOLUTION, Operand, Problem
@@ -16,7 +14,7 @@ from uncliff.pytorch.candidates.support.strides import channel_order, strides_in
 from uncliff.pytorch.kernels.triton import configurations
 from uncliff.pytorch.kernels.triton.borders import with_exact_borders
 from uncliff.pytorch.kernels.triton.chips import Chip
-from uncliff.pytorch.kernels.triton.launch import Routine
+from uncliff.pytorch.kernels.triton.launch import Routine, on_device_of
 from uncliff.pytorch.kernels.triton.layer import Activation, Layer, Walk
 
 
@@ -38,8 +36,7 @@ class TritonKernel:
 
     def __call__(self, *operands: Any) -> Any:
         first: Tensor = operands[0]
-        elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
-        with torch.cuda.device(first.device) if elsewhere else contextlib.nullcontext():
+        with on_device_of(first):
             result = first.new_empty_strided(self.result.shape, self.result.strides)
             if self.layer.direction == "weights":
                 return result, self._gradients(first, operands[1], result)

@@ -13,6 +13,18 @@ def revealed(numbers):
 
 
 @triton.jit
+def revealed64(numbers):
+    """Undoes `launch.hidden64`."""
+    return [(each - 0x4000000000000000) >> 1 for each in numbers]
+
+
+@triton.jit
+def in_units(number, UNIT: tl.constexpr):
+    """Gives a multiple of a power of two unchanged, but so that the compiler knows it, and can load wide."""
+    return (number >> (UNIT.bit_length() - 1)) * UNIT
+
+
+@triton.jit
 def strides_of(numbers, LAYOUT: tl.constexpr):
     """Gives the strides.
 

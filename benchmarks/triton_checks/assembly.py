@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import subprocess
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from uncliff.operators.problem import Problem
 from uncliff.pytorch.kernels.triton import Chip
-from uncliff.pytorch.kernels.triton.convolution import TritonKernel
 from uncliff.pytorch.tensors import dtype_named
+
+# Processors, and the KiB of shared memory that one program may use.
+_TARGETS = {
+    "gfx90a": (110, 64),
+    "gfx942": (304, 64),
+    "gfx950": (256, 160),
+    "gfx1030": (40, 64),
+    "gfx1100": (48, 64),
+    "gfx1151": (20, 64),
+    "gfx1201": (32, 64),
+    "sm_80": (108, 99),  # It has 163, but its family's least is what the tiles must fit.
+    "sm_90": (132, 227),
+}
+CHIPS = {name: Chip(name, processors) for name, (processors, _) in _TARGETS.items()}
 
 _MATRIX = re.compile(r"v_mfma|v_wmma|HMMA|HGMMA")
 _MULTIPLY_ADDS = {
@@ -36,7 +54,7 @@ _AMD_BYTES = {
 }
 _NVIDIA_BYTES = {".128": 16, ".64": 8, ".U16": 2}
 
-_launched_before: set[triton.JITFunction] = set()
+Call = Callable[[], object]  # Launches kernels, on tensors of the meta device.
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,44 @@ class Assembly:
     def load_bytes(self) -> Counter[int]:
         """How many of the loop's loads from global memory have each width."""
         return Counter(filter(None, map(_load_bytes, self.loop)))
+
+
+class Needs(NamedTuple):
+    """What a kernel's assembly must show."""
+
+    matrix_instructions: bool = False
+    load_bytes: int = 0  # Of its widest load, at least.
+    narrowest_load_bytes: int = 0
+    spilled_bytes: int = 0  # At most.
+
+
+class Case(NamedTuple):
+    """One call to compile for one target."""
+
+    target: str
+    name: str
+    call: Call
+    needs: Callable[[Assembly], Needs] = lambda assembly: Needs()
+
+    def faults(self, assembly: Assembly) -> list[str]:
+        needs, loads = self.needs(assembly), assembly.load_bytes
+        found = {
+            f"spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes > needs.spilled_bytes,
+            "too much shared memory": assembly.shared_bytes > 1024 * _TARGETS[self.target][1],
+            "no matrix instruction in the loop": needs.matrix_instructions > assembly.matrix_instructions,
+            f"no load of {needs.load_bytes} bytes": max(loads, default=0) < needs.load_bytes,
+            "narrow loads": min(loads, default=0) < needs.narrowest_load_bytes,
+        }
+        return [fault for fault, present in found.items() if present]
+
+
+def call_of(kernel: Callable[..., object], problem: Problem) -> Call:
+    """Gives the call of a kernel on operands that take no memory."""
+    operands = [
+        each and torch.empty_strided(each.shape, each.strides, dtype=dtype_named(each.dtype), device="meta")
+        for each in problem.operands
+    ]
+    return lambda: kernel(*operands)
 
 
 class _AbsentGpu:
@@ -100,29 +156,48 @@ def threads_follow_first_axis() -> bool:
     return "order = [0, 1]" in compiled.asm["ttgir"]
 
 
-def compile_call(kernel: TritonKernel) -> list[Assembly]:
-    """Each kernel that one call launches."""
-    problem, chip = kernel.problem, kernel.chip
+@contextlib.contextmanager
+def _absent(chip: Chip) -> Iterator[_AbsentGpu]:
     gpu = _AbsentGpu(chip)
-    triton.runtime.driver.set_active(gpu)
-    for function in _launched_before:
-        function.device_caches.clear()  # Their launchers belong to an earlier driver.
-    operands = [
-        each and torch.empty_strided(each.shape, each.strides, dtype=dtype_named(each.dtype), device="meta")
-        for each in problem.operands
-    ]
-    kernel(*operands)
-    first, gpu.launches = gpu.launches, []
-    kernel(*operands)
-    if list(map(_described, gpu.launches)) != list(map(_described, first)):
-        raise AssertionError("the second call, which skips Triton's dispatch, launched something else")
-    _launched_before.update(function for function, _, _ in first)
-    compiled = {
-        each.hash: each
-        for function, _, _ in first
-        for each in function.device_caches[chip.architecture][0].values()
-    }
-    return [_read(compiled[key], arguments[-1], chip) for _, key, arguments in gpu.launches]
+    try:
+        with mock.patch.object(triton.runtime.driver, "_active", gpu):
+            yield gpu
+    finally:
+        for function, _, _ in gpu.launches:
+            function.device_caches.clear()  # Their launchers belong to this driver.
+
+
+def compilations(calls: Iterable[Call], chip: Chip) -> Counter[str]:
+    """Counts how often each kernel would be compiled, by the keys of Triton's own cache. It compiles nothing.
+
+    Triton compiles once more for a tensor that is not aligned to 16 bytes and, on AMD, for one of 2 GiB or more.
+    """
+    keys = set()
+
+    def note(function, key, *_):
+        keys.add((function.__name__, key))
+
+    with _absent(chip), mock.patch.object(triton.JITFunction, "_do_compile", note):
+        for call in calls:
+            call()
+    return Counter(name for name, _ in keys)
+
+
+def compile_call(call: Call, chip: Chip) -> list[Assembly]:
+    """Compiles each kernel that one call launches."""
+    with _absent(chip) as gpu:
+        call()
+        count = len(gpu.launches)
+        call()
+        first, second = gpu.launches[:count], gpu.launches[count:]
+        if list(map(_described, first)) != list(map(_described, second)):
+            raise AssertionError("the second call, which skips Triton's dispatch, launched something else")
+        compiled = {
+            each.hash: each
+            for function, _, _ in first
+            for each in function.device_caches[chip.architecture][0].values()
+        }
+        return [_read(compiled[key], arguments[-1], chip) for _, key, arguments in second]
 
 
 def _described(launch) -> list[object]:
