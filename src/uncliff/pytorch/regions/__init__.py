@@ -1,1 +1,1 @@
-"""Fixes above the operator, which replace a whole stretch of PyTorch's own Python."""
+"""Fixes above the operator: a module's whole call, or an optimizer's update."""

@@ -1,0 +1,137 @@
+"""Traces one call of a module with Dynamo, into guards and a function that stands in for the call.
+
+Dynamo is used as a library. No frame is intercepted and nothing enters its caches, so the script's own
+`torch.compile` is not disturbed, and a call that cannot be traced whole has had no effect.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import random
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from uncliff.pytorch.regions import positions
+from uncliff.pytorch.regions.lowering import lower
+from uncliff.pytorch.regions.strategy import Declined, Strategy
+
+Forward = Callable[..., Any]
+_OLDEST_PYTORCH = "2.10"
+_DYNAMO_SETTINGS = {
+    "automatic_dynamic_shapes": False,  # It keeps state that the script's own compiling would read.
+    "specialize_float": True,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
+    "use_recursive_dict_tags_for_guards": False,
+    "suppress_errors": False,
+    "reorderable_logging_functions": set(),
+}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Stands in for the calls of `forward` that pass its guards."""
+
+    forward: Forward
+    passes_guards: Callable[[dict[str, Any]], bool]
+    function: Callable[..., Any]  # Runs the graph, and then the call's effects on Python objects.
+    lookups: dict[str, Callable[..., Any]]
+    kept: tuple[object, ...]  # What the guards know by address, which must not be reused.
+
+    def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the arguments for `function`, or None if this trace does not hold for the call."""
+        frame = _frame(self.forward, module, args, kwargs, self.lookups)
+        return frame if self.passes_guards(frame) else None
+
+
+def _call(forward: Forward, module: nn.Module, args: Any, kwargs: Any, items: Any) -> Any:
+    return forward(module, *args, **kwargs)
+
+
+def _frame(forward: Forward, module: nn.Module, args: Any, kwargs: Any, lookups: Any) -> dict[str, Any]:
+    frame = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
+    return {**frame, "items": positions.Items(lookups, frame)}
+
+
+def trace(
+    forward: Forward,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    strategy: Strategy,
+    dynamic: bool,
+) -> Trace:
+    """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
+    if torch.__version__ < _OLDEST_PYTORCH:
+        raise Declined(f"regions need PyTorch {_OLDEST_PYTORCH} or later")
+    with _isolated(dynamic):
+        from torch._dynamo import convert_frame
+        from torch._guards import TracingContext, tracing
+
+        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds to it.
+        call = types.FunctionType(_call.__code__.replace(), scope)
+        lookups: dict[str, Callable[..., Any]] = {}
+        frame = _frame(forward, module, args, kwargs, lookups)
+        with positions.looked_up_by_position(lookups):
+            captured = convert_frame.preserve_global_state(convert_frame.fullgraph_capture)(call, (), frame)
+        output, graph = captured.graph_capture_output, captured.backend_input
+        if graph is None:
+            raise Declined("it calls no operator")
+        if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
+            raise Declined("it draws from Python's random numbers")
+        context = TracingContext(graph.fake_mode)
+        context.tensor_to_context = graph.tensor_to_context
+        with tracing(context):
+            scope[graph.backend_id] = lower(graph.graph_module, graph.example_inputs, strategy)
+        guards = output.build_guards(call.__code__, strict_error=True)
+        kept = tuple(each() for each in guards._weakrefs.values())
+        function = types.FunctionType(output.bytecode, scope)
+        return Trace(forward, guards.guard_manager.root.check, function, lookups, kept)
+
+
+@contextlib.contextmanager
+def _isolated(dynamic: bool) -> Iterator[None]:
+    """Sets the compiler up for a region, silently, and puts back what the script could see of it."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        undo.callback(random.setstate, random.getstate())
+        from torch._dynamo import config, convert_frame, utils
+        from torch.fx.experimental import _config as shapes_config
+
+        undo.enter_context(convert_frame.compile_lock)
+        undo.enter_context(_without_logs())
+        undo.callback(utils.counters.update, copy.deepcopy(utils.counters))
+        undo.callback(utils.counters.clear)
+        settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
+        undo.enter_context(config.patch(settings | {"assume_static_by_default": not dynamic}))
+        undo.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        undo.enter_context(torch.compiler.config.patch(dynamic_sources=positions.INDEX_SOURCES))  # type: ignore[attr-defined]
+        undo.enter_context(utils.get_metrics_context())
+        undo.enter_context(utils.dynamo_timed("fullgraph_capture"))
+        yield
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """Drops what PyTorch's compiler logs from this thread."""
+    thread = threading.get_ident()
+    loggers = [each for name, each in logging.root.manager.loggerDict.items() if name.startswith("torch")]
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with contextlib.ExitStack() as undo:
+        for handler in {each for logger in loggers for each in getattr(logger, "handlers", ())}:
+            handler.addFilter(is_from_elsewhere)
+            undo.callback(handler.removeFilter, is_from_elsewhere)
+        yield
