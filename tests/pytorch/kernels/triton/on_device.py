@@ -1,14 +1,9 @@
-"""The Triton kernels against float64: on a GPU if there is one, or in the interpreter.
-
-Triton chooses between the two when it is imported, so this file needs a process of its own, which
-`test_without_a_gpu.py` gives it. `UNCLIFF_TEST_LAYERS` sets the number of random layers of each kind.
-"""
+"""The Triton convolution kernels against float64."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import os
 import random
 from collections import Counter
 
@@ -19,56 +14,24 @@ from torch import nn
 
 import uncliff
 from tests.pytorch.kernels.cpu.problems import Case, tensor
+from tests.pytorch.kernels.triton.device import (
+    CHIPS,
+    DEVICE,
+    GPU,
+    LAYERS,
+    QUIET,
+    interpreter,
+    on_device,
+)
 from tests.pytorch.kernels.triton.layers import CHOSEN, random_layer
 from uncliff.model.machine import Machine
 from uncliff.operators.problem import CONVOLUTION, WEIGHT_GRADIENT
 from uncliff.pytorch.devices import device_name, framework_build
-from uncliff.pytorch.kernels.triton import DEPTHWISE_NAMES, GEMM_NAMES, Chip, chip_of, convolution_kernel
+from uncliff.pytorch.kernels.triton import DEPTHWISE_NAMES, GEMM_NAMES, Chip, convolution_kernel
 from uncliff.pytorch.kernels.triton.convolution import TritonKernel
 from uncliff.pytorch.tensors import as_tuple, describe
 
-GPU = chip_of("cuda:0")
-DEVICE = "cuda:0" if GPU else "cpu"
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-    from tests.pytorch.kernels.triton import interpreter
-
-# Few processors make a thread take many rows and turns. Many make many strips and splits.
-CHIPS = (
-    [GPU, dataclasses.replace(GPU, processors=1)]
-    if GPU
-    else [
-        Chip(name, count)
-        for name in ("gfx90a", "gfx942", "gfx1100", "gfx1030", "sm_80", "sm_90")
-        for count in (60, 1)
-    ]
-)
-LAYERS = int(os.environ.get("UNCLIFF_TEST_LAYERS", "8"))
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-
-
-@pytest.fixture(autouse=True)
-def strict_device(monkeypatch):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    new = torch.Tensor.new_empty, torch.Tensor.new_empty_strided
-    for allocate in new:  # So that an element which is never written shows.
-        poisoned = lambda *sizes, allocate=allocate, **options: allocate(*sizes, **options).fill_(math.nan)  # noqa: E731
-        monkeypatch.setattr(torch.Tensor, allocate.__name__, poisoned)
-    if not GPU:
-        interpreter.mend_bfloat16(monkeypatch)
-        interpreter.mend_integers(monkeypatch)
-        interpreter.watch_addresses(monkeypatch)
-        interpreter.skip_needless_work(monkeypatch)
-
-
-def on_device(values, offset=0):
-    """With the same strides, and `offset` elements away from alignment."""
-    if values is None:
-        return None
-    stored = values.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
-    moved = torch.cat([stored.new_zeros(offset), stored]).to(DEVICE)
-    return moved.as_strided(values.shape, values.stride(), values.storage_offset() + offset)
+pytestmark = QUIET
 
 
 def kernel_for(case, name, chip=CHIPS[0]):

@@ -25,7 +25,7 @@ def run(monkeypatch, tmp_path):
 
 
 def test_the_kernels_agree_with_float64(run):
-    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_device.py")
+    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("on_device*.py")))
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr
     assert "skipped" not in result.stdout
 
