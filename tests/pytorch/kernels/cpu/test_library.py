@@ -53,7 +53,7 @@ def test_a_kernel_or_structure_that_the_library_lacks_is_explained() -> None:
 
 def test_a_structure_has_the_fields_that_c_declares() -> None:
     contraction = library.structure("Contraction")(depth=library.index_of([(5, 1, 2), (6, 3, 4)]))
-    assert ctypes.sizeof(contraction) == 8 * (9 + 4 * 21)
+    assert ctypes.sizeof(contraction) == 8 * (8 + 4 * 21 + 3)
     assert [list(each) for each in contraction.depth.strides[:2]] == [[1, 3, 0, 0], [2, 4, 0, 0]]
     with pytest.raises(AttributeError):
         library.structure("Contraction")(dept=1)

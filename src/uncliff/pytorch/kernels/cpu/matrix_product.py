@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from ctypes import c_int64
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from uncliff.operators.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, Operand, Problem
-from uncliff.pytorch.kernels.cpu import operands
-from uncliff.pytorch.kernels.cpu.contraction import Contraction, StridedAxis, contraction_launcher
-from uncliff.pytorch.tensors import Kernel, dtype_name
+from uncliff.pytorch.kernels.cpu import library, operands
+from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, PRODUCT_TENSORS, Epilogue
+from uncliff.pytorch.kernels.cpu.launch import NativeCall, launcher
+from uncliff.pytorch.tensors import Kernel, TensorOperands, dtype_name
 
-Multiply = Callable[..., Tensor]  # Takes both factors, then the bias if it was built with one.
+Multiply = Callable[..., Tensor]  # Takes both factors, then the bias and the epilogue's tensors, if any.
 
 
 def matmul_kernel(problem: Problem) -> Kernel | None:
@@ -35,60 +38,115 @@ def matmul_kernel(problem: Problem) -> Kernel | None:
     return product and (lambda bias, left, right: product(left, right, bias))
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes a @ b + bias, for two matrices or two batches of them. The result is contiguous."""
-    described_bias = None if bias is None else (bias.shape, bias.stride())
-    return _cached_product(a.dtype, (a.shape, a.stride()), (b.shape, b.stride()), described_bias)(a, b, bias)
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = PLAIN,
+    other: Tensor | None = None,
+    unactivated: Tensor | None = None,
+) -> Tensor:
+    """Computes epilogue(a @ b + bias), for two matrices or two batches of them. The result is contiguous.
+
+    `unactivated`, which must be contiguous, is filled with what goes into the activation.
+    """
+    product = _cached_product(a.dtype, _layout(a), _layout(b), _layout(bias), epilogue)
+    return product(a, b, bias, other, unactivated)
 
 
-_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # Shape and strides.
+def linears(input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """Computes several linear layers of one matrix, and wakes the threads once."""
+    layouts = tuple(map(_layout, weights)), tuple(map(_layout, biases))
+    launch, readers, allocate = _cached_linears(input.dtype, _layout(input), *layouts)
+    input, *given = readers((input, *weights, *biases))  # type: ignore[assignment]
+    results: list[Any] = list(allocate())
+    layers = zip(given[: len(results)], results, given[len(results) :], strict=True)
+    launch(*operands.addresses(*(each for layer in layers for each in (input, *layer, None, None))))
+    return results
+
+
+def described(
+    left: Operand, right: Operand, result: Operand, addend: Operand | None, epilogue: Epilogue = PLAIN
+) -> Any:
+    """Makes the library's Product. Each operand is a matrix or a batch of them, and is broadcast."""
+    *_, batch, rows, columns = 1, *result.shape
+    depth = left.shape[-1]
+    shapes = (batch, rows, depth), (batch, depth, columns), (batch, rows, columns), (batch, rows, columns)
+    given = left, right, result, addend or operands.dense(result.dtype, ())
+    expanded = [operands.broadcast_to(each, shape) for each, shape in zip(given, shapes, strict=True)]
+    strides = tuple(each.strides for each in expanded if each)
+    if len(strides) < len(given) or len(right.shape) < 2 or right.shape[-2] != depth:
+        with_addend = f" and add {list(addend.shape)}" if addend else ""
+        raise ValueError(f"Cannot multiply {list(left.shape)} by {list(right.shape)}{with_addend}")
+    dtypes = tuple(library.DTYPE_CODES[each.dtype] for each in given)
+    return library.structure("Product")(batch, rows, columns, depth, dtypes, strides, epilogue.encode())
+
+
+def _launcher(*products: Any) -> NativeCall:
+    encoded = b"".join(map(bytes, (c_int64(len(products)), *products)))
+    return launcher("multiply", encoded, PRODUCT_TENSORS * len(products))
+
+
+_Layout = tuple[tuple[int, ...], tuple[int, ...]] | None  # Shape and strides.
+
+
+def _layout(tensor: Tensor | None) -> _Layout:
+    return None if tensor is None else (tensor.shape, tensor.stride())
+
+
+def _operands(dtype: torch.dtype, *layouts: _Layout) -> list[Any]:
+    name = dtype_name(dtype)
+    if name not in FLOAT_DTYPES:
+        raise ValueError(f"The native matrix product takes {', '.join(FLOAT_DTYPES)}, not {name}")
+    return [each and Operand(name, tuple(each[0]), each[1]) for each in layouts]
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_product(dtype: torch.dtype, left: _Layout, right: _Layout, bias: _Layout | None) -> Multiply:
-    def operand(layout: _Layout) -> Operand:
-        return Operand(dtype_name(dtype), tuple(layout[0]), layout[1])
-
-    if dtype_name(dtype) not in FLOAT_DTYPES:
-        raise ValueError(
-            f"The native matrix product takes {', '.join(FLOAT_DTYPES)}, not {dtype_name(dtype)}"
-        )
-    product = _product(operand(left), operand(right), operand(bias) if bias else None)
+def _cached_product(dtype: torch.dtype, a: _Layout, b: _Layout, bias: _Layout, epilogue: Epilogue) -> Multiply:
+    left, right, addend = _operands(dtype, a, b, bias)
+    product = _product(left, right, addend, epilogue)
     if product is None:
-        with_bias = f" and add {list(bias[0])}" if bias else ""
-        raise ValueError(f"Cannot multiply {list(left[0])} by {list(right[0])}{with_bias}")
+        with_bias = f" and add {list(addend.shape)}" if addend else ""
+        raise ValueError(f"Cannot multiply {list(left.shape)} by {list(right.shape)}{with_bias}")
     return product
 
 
-def _product(left: Operand, right: Operand, bias: Operand | None) -> Multiply | None:
-    rank = len(left.shape)
-    if rank not in (2, 3) or right.shape[:-1] != (*left.shape[:-2], left.shape[-1]):
+@functools.lru_cache(maxsize=256)
+def _cached_linears(
+    dtype: torch.dtype, input: _Layout, weights: tuple[_Layout, ...], biases: tuple[_Layout, ...]
+) -> tuple[NativeCall, Callable[[Sequence[Tensor | None]], TensorOperands], Callable[[], TensorOperands]]:
+    left, *given = _operands(dtype, input, *weights, *biases)
+    rights = [Operand(each.dtype, each.shape[::-1], each.strides[::-1]) for each in given[: len(weights)]]
+    results = [operands.dense(left.dtype, (left.shape[0], each.shape[-1])) for each in rights]
+    layers = zip(rights, results, given[len(weights) :], strict=True)
+    launch = _launcher(*(described(left, *layer) for layer in layers))
+    return launch, operands.readers((left, *given)), operands.allocators(results)
+
+
+def _product(left: Operand, right: Operand, bias: Operand | None, epilogue: Epilogue = PLAIN) -> Multiply | None:
+    if len(left.shape) not in (2, 3) or right.shape[:-1] != (*left.shape[:-2], left.shape[-1]):
         return None
     result = operands.dense(left.dtype, (*left.shape[:-1], right.shape[-1]))
-    expanded = operands.broadcast_to(bias or operands.dense(left.dtype, ()), result.shape)
-    if expanded is None:
+    if bias and operands.broadcast_to(bias, result.shape) is None:
         return None
-    a, b, c, addend = left.strides, right.strides, result.strides, expanded.strides
-    launch = contraction_launcher(
-        Contraction(
-            batch=(StridedAxis(left.shape[0], a[0], b[0], c[0], addend[0]),) if rank == 3 else (),
-            rows=(StridedAxis(left.shape[-2], left=a[-2], result=c[-2], addend=addend[-2]),),
-            columns=(StridedAxis(right.shape[-1], right=b[-1], result=c[-1], addend=addend[-1]),),
-            depth=(StridedAxis(left.shape[-1], left=a[-1], right=b[-2]),),
-            dtypes=(left.dtype,) * 4,
-        )
-    )
-    read_left, read_right, allocate = (
-        operands.reader(left),
-        operands.reader(right),
-        operands.allocator(result),
-    )
-    read_bias = operands.reader(bias) if bias else None
+    launch = _launcher(described(left, right, result, bias, epilogue))
+    read_left, read_right, read_other = map(operands.reader, (left, right, result))
+    read_bias, allocate = operands.reader(bias) if bias else None, operands.allocator(result)
 
-    def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    def product(
+        left: Tensor,
+        right: Tensor,
+        bias: Tensor | None = None,
+        other: Tensor | None = None,
+        unactivated: Tensor | None = None,
+    ) -> Tensor:
         left, right, result = read_left(left), read_right(right), allocate()
         bias = read_bias(bias) if read_bias and bias is not None else None
-        launch(left.data_ptr(), right.data_ptr(), result.data_ptr(), 0 if bias is None else bias.data_ptr())
+        if epilogue.combination:
+            other = read_other(operands.present(other))
+        if unactivated is not None and read_other(unactivated) is not unactivated:
+            raise ValueError("The tensor for the unactivated result must be contiguous")
+        launch(*operands.addresses(left, right, result, bias, other, unactivated))
         return result
 
     return product

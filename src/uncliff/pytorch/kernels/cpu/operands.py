@@ -125,12 +125,12 @@ def readers(given: Sequence[Operand | None]) -> Callable[[Sequence[Tensor | None
 
     def conforming(tensors: Sequence[Tensor | None]) -> TensorOperands:
         pairs = zip(each_one, tensors, strict=True)
-        return tuple([read(_present(tensor)) if read else None for read, tensor in pairs])
+        return tuple([read(present(tensor)) if read else None for read, tensor in pairs])
 
     return conforming
 
 
-def _present(tensor: Tensor | None) -> Tensor:
+def present(tensor: Tensor | None) -> Tensor:
     if tensor is None:
         raise ValueError("This kernel was built for an operand that is absent")
     return tensor

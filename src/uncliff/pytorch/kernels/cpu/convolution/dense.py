@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from uncliff.operators.problem import Operand, Problem
+from uncliff.pytorch.kernels.cpu import operands
 from uncliff.pytorch.kernels.cpu.contraction import Contraction, StridedAxis, contraction_launcher
 from uncliff.pytorch.kernels.cpu.convolution import windows
 from uncliff.pytorch.kernels.cpu.convolution.layer import (
@@ -126,7 +127,7 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
 
     def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
         source, target = (output, input) if backward else (input, output)
-        addresses = weight.data_ptr(), target.data_ptr(), 0 if bias is None else bias.data_ptr()
+        addresses = weight.data_ptr(), target.data_ptr(), 0 if bias is None else bias.data_ptr(), 0, 0
         for stage, launches in work:
             staged = stage(source)
             for launch in launches:
@@ -180,7 +181,7 @@ def _weight_gradient(each: PassTensors, pieces: list[_Piece]) -> Compute:
         sums = torch.zeros_like(weight, dtype=torch.float32) if in_pieces else weight
         for stage, launch in work:
             staged = stage(input)
-            launch(staged.data_ptr(), output.data_ptr(), sums.data_ptr(), sums.data_ptr() if in_pieces else 0)
+            launch(*operands.addresses(staged, output, sums, sums if in_pieces else None, None, None))
         if in_pieces:
             weight.copy_(sums)
         if bias is not None:

@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     const Contraction *problem;
-    const Call *call;
+    const Work *work;
     i64 batch, rows, columns, depth, block_depth, sums_stride, left_stride, part_floats;
     Division division;
     float *part_sums;
@@ -69,9 +69,9 @@ static double busiest_thread_cost(const BlockedJob *job, const Division *divisio
     return ceil_divide(division->tasks, threads) * (per_step * (job->depth + 1) / division->parts + merging);
 }
 
-static Division divide_among(const BlockedJob *job, i64 threads) {
+static Division divide_among(const BlockedJob *job, i64 threads, bool in_parts) {
     Division best = divide_into(job, 1, 1, 1);
-    const bool few_blocks = best.tasks < threads;
+    const bool few_blocks = in_parts && best.tasks < threads;
     for (i64 parts = 1; parts == 1 || (few_blocks && parts <= lesser(threads, job->depth / 256)); parts++) {
         for (i64 ways = threads / parts, row_ways = 1; threads % parts == 0 && row_ways <= ways; row_ways++) {
             if (ways % row_ways) continue;
@@ -90,10 +90,10 @@ static BlockTask open_block(const BlockedJob *job, i64 block, i64 share) {
     i64 batch = block / division->column_blocks / division->row_blocks;
     BlockTask task = {.job = job,
                       .tables = (Tables *)workspace,
-                      .left = matrix(problem, job->call, LEFT, batch),
-                      .right = matrix(problem, job->call, RIGHT, batch),
-                      .result = matrix(problem, job->call, RESULT, batch),
-                      .addend = matrix(problem, job->call, ADDEND, batch),
+                      .left = matrix(job->work, LEFT, batch),
+                      .right = matrix(job->work, RIGHT, batch),
+                      .result = matrix(job->work, RESULT, batch),
+                      .addend = matrix(job->work, ADDEND, batch),
                       .first_row = block / division->column_blocks % division->row_blocks * division->rows,
                       .first_column = block % division->column_blocks * division->columns,
                       .packed_right = (float *)(workspace + job->right_at),
@@ -142,7 +142,7 @@ static void pack_right(const BlockTask *task, i64 first, i64 depth) {
 static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth, bool begins, bool ends) {
     const BlockedJob *job = task->job;
     const Index *index = &job->problem->rows;
-    const bool packs = job->problem->method == BLOCKED_PACKING_LEFT;
+    const bool packs = job->work->method == BLOCKED_PACKING_LEFT;
     Tables *tables = task->tables;
     float *sums = task->sums + (task->keeps_all_sums ? first * job->sums_stride : 0);
     first += task->first_row;
@@ -191,7 +191,12 @@ static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth
         }
     }
     Block result = block_of(task->result, tables->result_rows, rows, tables->result_columns, task->columns);
-    if (ends && !task->sums_in_result) scatter(&result, sums, job->sums_stride);
+    const Ending *ending = &job->work->ending;
+    if (ends && !task->sums_in_result) finish_block(ending, &result, sums, job->sums_stride);
+    for (i64 row = 0; ends && task->sums_in_result && changes_sums(ending) && row < rows; row++) {
+        float *stored = (float *)result.base + result.rows[row].offset + result.columns->offset;
+        finish_run(ending, stored, FLOAT32, stored, task->columns);
+    }
 }
 
 static void multiply_blocks(const void *context, i64 first, i64 end, i64 share) {
@@ -209,7 +214,7 @@ static void multiply_blocks(const void *context, i64 first, i64 end, i64 share) 
         task.keeps_all_sums = parts > 1 || job->depth > job->block_depth;
         task.sums_in_result = parts == 1 && task.result.dtype == FLOAT32 && task.columns % LANES == 0 &&
                               tables->result_columns->run >= task.columns &&
-                              !(task.addend_by_row && task.addend_by_column);
+                              !(task.addend_by_row && task.addend_by_column) && !reads_result(&job->work->ending);
         index_steps(tables->right_columns, &problem->columns, RIGHT, task.first_column, task.columns);
         if (index == first) even_steps(tables->packed_depth, job->block_depth, 1);
         for (i64 at = begin; at == begin || at < stop; at += job->block_depth) {
@@ -236,18 +241,19 @@ static void merge_parts(const void *context, i64 first, i64 end, i64 share) {
         const Step *steps =
             index_steps(task.tables->result_rows, &job->problem->rows, RESULT, task.first_row + top, rows);
         Block result = block_of(task.result, steps, rows, task.tables->result_columns, task.columns);
-        scatter(&result, sums, job->sums_stride);
+        finish_block(&job->work->ending, &result, sums, job->sums_stride);
     }
 }
 
-static i64 contract_blocked(const Contraction *problem, const Call *call, i64 threads) {
+static BlockedJob plan_blocked(const Work *work, bool in_parts) {
+    const Contraction *problem = work->problem;
     BlockedJob job = {.problem = problem,
-                      .call = call,
+                      .work = work,
                       .batch = index_size(&problem->batch),
                       .rows = index_size(&problem->rows),
                       .columns = index_size(&problem->columns),
                       .depth = index_size(&problem->depth)};
-    const Division division = job.division = divide_among(&job, threads);
+    const Division division = job.division = divide_among(&job, work->threads, in_parts);
     const i64 row_bytes = division.columns * sizeof(float),
               depth = greater(ceil_divide(job.depth, division.parts), 1);
     const i64 depth_blocks = ceil_divide(depth, lesser(RIGHT_BLOCK_BYTES / row_bytes, MAX_BLOCK_DEPTH));
@@ -260,7 +266,13 @@ static i64 contract_blocked(const Contraction *problem, const Call *call, i64 th
     job.right_at = reserve(&job.share_bytes, job.block_depth * row_bytes);
     job.left_at = reserve(&job.share_bytes, GROUP_ROWS * job.left_stride * sizeof(float));
     job.sums_at = reserve(&job.share_bytes, kept_rows * job.sums_stride * sizeof(float));
+    return job;
+}
 
+static i64 contract_blocked(const Work *work, const Call *call) {
+    BlockedJob job = plan_blocked(work, true);
+    const Division division = job.division;
+    const i64 threads = work->threads;
     i64 bytes = 0, parts_at = reserve(&bytes, division.tasks * job.part_floats * sizeof(float));
     i64 shares_at = reserve(&bytes, threads * job.share_bytes);
     if (bytes > call->workspace_bytes) return bytes;

@@ -6,7 +6,6 @@
 #include "products/contraction.h"
 #include "threads.h"
 
-#define MAX_STREAMED_ROWS 16
 #define PASS_ROWS 4 /* More rows make several passes over each part of the matrix, while it is cached. */
 #define DOT_COLUMNS (REGISTERS == 16 ? 3 : 4)
 #define DOT_CHUNK_COLUMNS 192
@@ -154,22 +153,22 @@ OUTLINE void stream(const Chunk *chunk, i64 method, i64 dtype) {
 }
 
 typedef struct {
-    const Contraction *problem;
-    const Call *call;
+    const Work *work;
     Chunk shape;
-    i64 chunks, share_bytes, steps_at, right_depth_at, left_at, sums_at;
+    char *shares;
+    i64 chunks, tasks, share_bytes, steps_at, right_depth_at, left_at, sums_at;
 } StreamedJob;
 
 static void stream_chunks(const void *context, i64 first, i64 end, i64 share) {
     const StreamedJob *job = context;
-    const Contraction *problem = job->problem;
-    char *workspace = job->call->workspace + share * job->share_bytes;
+    const Contraction *problem = job->work->problem;
+    char *workspace = job->shares + share * job->share_bytes;
     Step rows[MAX_STREAMED_ROWS], *steps = (Step *)(workspace + job->steps_at);
     float *left = (float *)(workspace + job->left_at);
     Chunk chunk = job->shape;
     chunk.left = left;
     chunk.sums = (float *)(workspace + job->sums_at);
-    if (problem->method == STREAMED_ROWS) {
+    if (job->work->method == STREAMED_ROWS) {
         Step *depth = (Step *)(workspace + job->right_depth_at);
         chunk.right_depth = index_steps(depth, &problem->depth, RIGHT, 0, chunk.depth);
         for (i64 i = 0; i < ROWS_AT_ONCE; i++) depth[chunk.depth + i] = depth[chunk.depth - 1];
@@ -180,7 +179,7 @@ static void stream_chunks(const void *context, i64 first, i64 end, i64 share) {
         chunk.columns = lesser(job->shape.columns, problem->columns.sizes[0] - column);
         Block blocks[4];
         for (int tensor = LEFT; tensor <= ADDEND; tensor++) {
-            Block block = matrix(problem, job->call, tensor, batch);
+            Block block = matrix(job->work, tensor, batch);
             if (block.base)
                 block.base = element(block.base, block.dtype, column * problem->columns.strides[tensor][0]);
             blocks[tensor] =
@@ -200,15 +199,17 @@ static void stream_chunks(const void *context, i64 first, i64 end, i64 share) {
             memset(chunk.sums, 0, chunk.rows * chunk.sums_stride * sizeof(float));
         }
         chunk.right = blocks[RIGHT].base;
-        stream(&chunk, problem->method, blocks[RIGHT].dtype);
+        stream(&chunk, job->work->method, blocks[RIGHT].dtype);
         index_steps(rows, &problem->rows, RESULT, 0, chunk.rows);
         even_steps(steps, chunk.columns, problem->columns.strides[RESULT][0]);
-        scatter(&blocks[RESULT], chunk.sums, chunk.sums_stride);
+        finish_block(&job->work->ending, &blocks[RESULT], chunk.sums, chunk.sums_stride);
     }
 }
 
-static i64 contract_streamed(const Contraction *problem, const Call *call, i64 threads) {
-    const bool dots = problem->method == STREAMED_DOTS;
+static StreamedJob plan_streamed(const Work *work) {
+    const Contraction *problem = work->problem;
+    const i64 threads = work->threads;
+    const bool dots = work->method == STREAMED_DOTS;
     const i64 batch = index_size(&problem->batch), columns = problem->columns.sizes[0];
     Chunk shape = {.rows = index_size(&problem->rows), .depth = index_size(&problem->depth)};
     /* Passes of nearly equal height, since a low one cannot keep the arithmetic units busy. */
@@ -221,13 +222,19 @@ static i64 contract_streamed(const Contraction *problem, const Call *call, i64 t
     shape.left_stride = staggered(shape.depth);
     shape.sums_stride = staggered(shape.columns);
 
-    StreamedJob job = {
-        .problem = problem, .call = call, .shape = shape, .chunks = ceil_divide(columns, shape.columns)};
+    StreamedJob job = {.work = work, .shape = shape, .chunks = ceil_divide(columns, shape.columns)};
+    job.tasks = batch * job.chunks;
     job.steps_at = reserve(&job.share_bytes, greater(shape.depth, shape.columns) * sizeof(Step));
     job.right_depth_at = reserve(&job.share_bytes, dots ? 0 : (shape.depth + ROWS_AT_ONCE) * sizeof(Step));
     job.left_at = reserve(&job.share_bytes, shape.rows * shape.left_stride * sizeof(float));
     job.sums_at = reserve(&job.share_bytes, shape.rows * shape.sums_stride * sizeof(float));
-    if (threads * job.share_bytes > call->workspace_bytes) return threads * job.share_bytes;
-    run_tasks(stream_chunks, &job, batch * job.chunks, threads);
+    return job;
+}
+
+static i64 contract_streamed(const Work *work, const Call *call) {
+    StreamedJob job = plan_streamed(work);
+    if (work->threads * job.share_bytes > call->workspace_bytes) return work->threads * job.share_bytes;
+    job.shares = call->workspace;
+    run_tasks(stream_chunks, &job, job.tasks, work->threads);
     return 0;
 }

@@ -1,0 +1,100 @@
+"""Products that end in an activation and a second operand."""
+
+from __future__ import annotations
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from uncliff.pytorch.kernels.cpu import matrix_product
+from uncliff.pytorch.kernels.cpu.epilogue import Activation, Combination, Epilogue
+
+ACTIVATIONS = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.RELU: functional.relu,
+    Activation.LEAKY_RELU: lambda x: functional.leaky_relu(x, 0.25),
+    Activation.GELU: functional.gelu,
+    Activation.GELU_BY_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SILU: functional.silu,
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.TANH: torch.tanh,
+    Activation.RELU6: functional.relu6,
+    Activation.HARDSWISH: functional.hardswish,
+}
+EPILOGUES = [
+    Epilogue(activation, combination, 0.25)
+    for activation, combination in itertools.product(Activation, Combination)
+    if combination is not Combination.TIMES_SLOPE or Activation.RELU <= activation <= Activation.SILU
+]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def forget_other_instruction_sets():
+    matrix_product._cached_product.cache_clear()
+    yield
+    matrix_product._cached_product.cache_clear()
+
+
+def by_separate_operators(epilogue, sums, other):
+    def activate(x):
+        return ACTIVATIONS[epilogue.activation](x.float()).to(x.dtype)
+
+    if epilogue.combination is Combination.TIMES_SLOPE:
+        other = other.clone().requires_grad_()
+        return torch.autograd.grad(activate(other), other, sums)[0]
+    return {
+        Combination.ALONE: activate(sums),
+        Combination.ADD_AFTER: activate(sums) + other,
+        Combination.ADD_BEFORE: activate(sums + other),
+        Combination.MULTIPLY_AFTER: activate(sums) * other,
+    }[epilogue.combination]
+
+
+def eighths(*shape, dtype):
+    """Gives values whose products add up exactly, in any order."""
+    return (torch.randint(-4, 5, shape) / 8).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "sizes", [(1, 70, 301), (5, 64, 40), (53, 700, 32), (30, 45, 520), (70, 33, 2), (3, 0, 9)]
+)
+def test_an_epilogue_equals_separate_operators(instruction_set, dtype, sizes):
+    torch.manual_seed(0)
+    rows, depth, columns = sizes
+    left, bias = eighths(rows, depth, dtype=dtype), eighths(columns, dtype=dtype)
+    rights = eighths(columns, depth, dtype=dtype).T, eighths(depth, columns, dtype=dtype)
+    other = torch.randn(rows, columns).to(dtype)
+    for epilogue, right in zip(EPILOGUES, itertools.cycle(rights)):
+        sums = torch.addmm(bias.float(), left.float(), right.float()).to(dtype)
+        unactivated = torch.empty_like(other)
+        actual = matrix_product.matmul(left, right, bias, epilogue, other, unactivated)
+        torch.testing.assert_close(actual, by_separate_operators(epilogue, sums, other))
+        adds = epilogue.combination is Combination.ADD_BEFORE
+        assert torch.equal(unactivated, sums + other if adds else sums)
+
+
+@pytest.mark.parametrize("activation", list(Activation))
+def test_an_activation_is_precise_at_every_scale_and_passes_nan(instruction_set, activation):
+    magnitudes = torch.logspace(-20, 20, 801)
+    values = torch.cat([magnitudes, -magnitudes, torch.tensor([0, torch.nan])])[None]
+    actual = matrix_product.matmul(torch.ones(1, 1), values, None, Epilogue(activation, negative_slope=0.25))
+    expected = ACTIVATIONS[activation](values.double()).float()
+    floor = 0 if activation is Activation.TANH else 1e-8
+    torch.testing.assert_close(actual, expected, rtol=4e-6, atol=floor, equal_nan=True)
+
+
+def test_linears_share_an_input():
+    input, weights = torch.randn(3, 40), [torch.randn(rows, 40) for rows in (50, 7, 300)]
+    biases = [torch.randn(50), None, torch.randn(300)]
+    expected = [functional.linear(input, *layer) for layer in zip(weights, biases, strict=True)]
+    torch.testing.assert_close(matrix_product.linears(input, weights, biases), expected)
+
+
+def test_a_combination_needs_its_operand():
+    square = torch.ones(4, 4)
+    with pytest.raises(ValueError, match="absent"):
+        matrix_product.matmul(square, square, None, Epilogue(combination=Combination.ADD_AFTER))
