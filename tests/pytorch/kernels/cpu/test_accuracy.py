@@ -59,8 +59,8 @@ def on_threads(threads: int, build: Callable[[Problem], Kernel], problem: Proble
 
 
 def test_schedules_that_the_estimate_would_not_pick(monkeypatch: pytest.MonkeyPatch) -> None:
-    rng, schedules = random.Random(0), contraction._schedules
-    monkeypatch.setattr(contraction, "_schedules", lambda each: [rng.choice(list(schedules(each)))])
+    rng, schedules = random.Random(0), contraction._arrangements
+    monkeypatch.setattr(contraction, "_arrangements", lambda each: [rng.choice(list(schedules(each)))])
     for case in (*problems.random_convolutions(5, 40, depthwise=False), *problems.random_products(5, 200)):
         check(any_native_kernel, case)
 

@@ -102,7 +102,9 @@ def _operands(dtype: torch.dtype, *layouts: _Layout) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_product(dtype: torch.dtype, a: _Layout, b: _Layout, bias: _Layout, epilogue: Epilogue) -> Multiply:
+def _cached_product(
+    dtype: torch.dtype, a: _Layout, b: _Layout, bias: _Layout, epilogue: Epilogue
+) -> Multiply:
     left, right, addend = _operands(dtype, a, b, bias)
     product = _product(left, right, addend, epilogue)
     if product is None:
@@ -123,7 +125,9 @@ def _cached_linears(
     return launch, operands.readers((left, *given)), operands.allocators(results)
 
 
-def _product(left: Operand, right: Operand, bias: Operand | None, epilogue: Epilogue = PLAIN) -> Multiply | None:
+def _product(
+    left: Operand, right: Operand, bias: Operand | None, epilogue: Epilogue = PLAIN
+) -> Multiply | None:
     if len(left.shape) not in (2, 3) or right.shape[:-1] != (*left.shape[:-2], left.shape[-1]):
         return None
     result = operands.dense(left.dtype, (*left.shape[:-1], right.shape[-1]))

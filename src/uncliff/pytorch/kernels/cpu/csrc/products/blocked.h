@@ -214,7 +214,8 @@ static void multiply_blocks(const void *context, i64 first, i64 end, i64 share) 
         task.keeps_all_sums = parts > 1 || job->depth > job->block_depth;
         task.sums_in_result = parts == 1 && task.result.dtype == FLOAT32 && task.columns % LANES == 0 &&
                               tables->result_columns->run >= task.columns &&
-                              !(task.addend_by_row && task.addend_by_column) && !reads_result(&job->work->ending);
+                              !(task.addend_by_row && task.addend_by_column) &&
+                              !reads_result(&job->work->ending);
         index_steps(tables->right_columns, &problem->columns, RIGHT, task.first_column, task.columns);
         if (index == first) even_steps(tables->packed_depth, job->block_depth, 1);
         for (i64 at = begin; at == begin || at < stop; at += job->block_depth) {

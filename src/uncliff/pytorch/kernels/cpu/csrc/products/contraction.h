@@ -41,4 +41,5 @@ static Block matrix(const Work *work, int tensor, i64 batch) {
 EXPORT double contraction_cycles(const Contraction *problem);
 
 /* Does one caller's part, as `multiply_share` does. */
-void contract_share(const Contraction *problem, void *const *tensors, i64 thread, i64 threads, char *workspace);
+void contract_share(const Contraction *problem, void *const *tensors, i64 thread, i64 threads,
+                    char *workspace);

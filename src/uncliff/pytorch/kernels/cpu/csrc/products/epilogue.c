@@ -98,7 +98,8 @@ INLINE void finish_run_as(const Ending *ending, char *to, const float *sums, i64
         for (i64 at = 0; at < count; at += LANES) {
             store(values + at, load(sums + first + at));
             if (combination)
-                store(other + at, load_some(element(beside(to, ending->other), dtype, at), dtype, count - at));
+                store(other + at,
+                      load_some(element(beside(to, ending->other), dtype, at), dtype, count - at));
         }
         if (combination == ADD_BEFORE) add_before(values, other, count, dtype);
         if (ending->keeps_unactivated) store_floats(beside(to, ending->unactivated), values, count, dtype);
@@ -139,7 +140,8 @@ void finish_block(const Ending *ending, const Block *result, float *sums, i64 st
         scatter(result, sums, stride);
     } else if (result->columns->run >= columns) {
         for (i64 r = 0; r < rows; r++)
-            finish_run(ending, element(result->base, result->dtype, result->rows[r].offset + result->columns->offset),
+            finish_run(ending,
+                       element(result->base, result->dtype, result->rows[r].offset + result->columns->offset),
                        result->dtype, sums + r * stride, columns);
     } else {
         for (i64 r = 0; r < rows; r += LANES)

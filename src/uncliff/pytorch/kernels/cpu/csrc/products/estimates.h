@@ -22,7 +22,8 @@ static i64 index_run(const Index *index, int tensor) {
 
 /* For one element, by the route that `gather` and `scatter` take. */
 static double copy_cycles(const Index *rows, const Index *columns, int tensor) {
-    const i64 across = lesser(index_run(columns, tensor), LANES), down = lesser(index_run(rows, tensor), LANES);
+    const i64 across = lesser(index_run(columns, tensor), LANES),
+              down = lesser(index_run(rows, tensor), LANES);
     const double memory = 4.0 / LANES;
     if (across >= lesser(LANES / 2, index_size(columns))) return memory + 2.0 / greater(across, 1);
     if (down >= 3 && down > 2 * across) return memory + 6.0 / down;
@@ -41,7 +42,8 @@ static void consider_streaming(Estimate *best, const Contraction *problem, doubl
         return;
     writing += STREAMED_TASK_CYCLES;
     if (problem->depth.rank == 1 && problem->depth.strides[RIGHT][0] == 1)
-        consider(best, STREAMED_DOTS, (double)rows * columns * (ceil_divide(depth, LANES) * 0.55 + 4) + writing);
+        consider(best, STREAMED_DOTS,
+                 (double)rows * columns * (ceil_divide(depth, LANES) * 0.55 + 4) + writing);
     if (problem->columns.strides[RIGHT][0] == 1) {
         /* Three vectors at a time; a lone one waits for its own sums. */
         const double per_step = columns / (3 * LANES) * (rows > 2 ? 1.8 * rows : 4) +
