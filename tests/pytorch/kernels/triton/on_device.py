@@ -22,6 +22,7 @@ from tests.pytorch.kernels.triton.device import (
     QUIET,
     interpreter,
     on_device,
+    strict_device,  # noqa: F401
 )
 from tests.pytorch.kernels.triton.layers import CHOSEN, random_layer
 from uncliff.model.machine import Machine
