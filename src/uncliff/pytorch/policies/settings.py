@@ -9,6 +9,7 @@ import torch
 
 from uncliff.model.plan import Plan
 from uncliff.pytorch.devices.library_settings import apply_library_settings
+from uncliff.pytorch.kernels.cpu.pool import pool_memory
 from uncliff.system.allocator import keep_memory, return_memory
 from uncliff.system.cpu import usable_cpus
 
@@ -17,7 +18,7 @@ def apply_settings(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> 
     settings = plan.settings
     if plan.startup_settings.flush_denormals and not torch.set_flush_denormal(True):
         warn('this CPU cannot apply the setting "flush_denormals".')
-    if settings.keep_freed_memory and not keep_memory(undo, cautious=False):
+    if settings.keep_freed_memory and not (pool_memory(undo) or keep_memory(undo, cautious=False)):
         warn('the setting "keep_freed_memory" needs glibc, and was not applied.')
     if settings.return_freed_memory:
         return_memory(undo)
@@ -28,7 +29,8 @@ def apply_settings(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> 
 
 def apply_safe_settings(undo: ExitStack) -> None:
     """Applies the settings that need no proof."""
-    keep_memory(undo, cautious=True)
+    if not pool_memory(undo):
+        keep_memory(undo, cautious=True)
     _cap_threads(usable_cpus(), undo)
 
 

@@ -146,8 +146,7 @@ def make_plan(
         )
         search.run(progress)
     elif not profile.on_gpu:
-        packs = any(entry.packs_weights for entry in evidence.plan.entries)
-        costly = faults_are_costly(profile, evidence.expected_step_seconds(), packs=packs)
+        costly = faults_are_costly(profile, evidence.expected_step_seconds())
         evidence.plan = replace(
             evidence.plan, settings=replace(evidence.plan.settings, keep_freed_memory=costly)
         )

@@ -23,7 +23,6 @@ _TIMED_OPERATORS = 4
 _LEAST_THREAD_GAIN = 1.15
 _LEAST_DENORMAL_GAIN = 1.5
 _LEAST_SYSTEM_SHARE = 0.015
-_PLAIN_SYSTEM_SHARE = 0.25
 _LEAST_PAGE_FAULTS = 100
 _NEAR_DENORMAL = 1e-36
 
@@ -52,11 +51,9 @@ def try_denormals(evidence: Evidence, worker: Worker, *, unsafe: bool) -> None:
         evidence.plan = replace(evidence.plan, startup_settings=startup)
 
 
-def faults_are_costly(profile: Profile, step_seconds: float, *, packs: bool) -> bool:
+def faults_are_costly(profile: Profile, step_seconds: float) -> bool:
     """Tells whether keeping freed memory may pay, in a step of `step_seconds` once its kernels are fixed."""
     step = profile.step
-    if packs:  # Packing leaves holes in a heap that is never trimmed, so the cost must be plain.
-        return step.system_seconds > _PLAIN_SYSTEM_SHARE * step.seconds and can_keep_freed_memory()
     costly = (
         step.page_faults > _LEAST_PAGE_FAULTS and step.system_seconds > _LEAST_SYSTEM_SHARE * step_seconds
     )

@@ -1,5 +1,7 @@
-/* Says which instruction sets this processor can run. */
+/* What is the same for every instruction set: which of them this processor runs, and the pool of memory. */
+#define _DEFAULT_SOURCE
 #include "platform.h"
+#include "pool.h"
 
 #ifdef ON_X86
 #ifdef _MSC_VER
