@@ -3,7 +3,7 @@
     python -m benchmarks.triton_checks                         every configuration, pass and target
     python -m benchmarks.triton_checks --family convolution --target gfx1100 --match sweep
 
-It exits with 1 if a kernel fails to compile, spills, needs too much shared memory, leaves the matrix
+It exits with 1 if a kernel fails to compile, spills, needs too much shared memory, uses atomics, leaves the matrix
 instructions unused, or loads less at a time than was planned.
 """
 
@@ -24,6 +24,7 @@ from uncliff.pytorch.kernels.triton.device.products import THREADS_FOLLOW_FIRST_
 
 FAMILIES = (
     "convolution",
+    "sums",
 )  # fmt: skip
 
 

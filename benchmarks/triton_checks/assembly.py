@@ -41,6 +41,7 @@ _MULTIPLY_ADDS = {
     r"v_pk_fma_f32|v_dual_fma.*:: v_dual_fma": 2,
     r"v_fma(?!_mix_f32 \S+ \S+ 1\.0)|v_dual_fma|.*:: v_dual_fma|FFMA": 1,
 }
+_ATOMIC = re.compile(r"(?:global|buffer|flat)_atomic|ATOMG?\b|REDG?\b")
 _AMD_LOAD = re.compile(r"(?:global|buffer)_load_(\w+)")
 _AMD_BYTES = {
     "dwordx4": 16,
@@ -65,6 +66,7 @@ class Assembly:
     spilled_bytes: int
     shared_bytes: int
     loop: list[str]  # The instructions of the loop that does the most arithmetic, or all if there is none.
+    instructions: list[str]
 
     @property
     def matrix_instructions(self) -> int:
@@ -87,6 +89,7 @@ class Needs(NamedTuple):
     load_bytes: int = 0  # Of its widest load, at least.
     narrowest_load_bytes: int = 0
     spilled_bytes: int = 0  # At most.
+    stream_bytes: int = 0  # Of its widest load, in any loop or none, at least.
 
 
 class Case(NamedTuple):
@@ -99,7 +102,10 @@ class Case(NamedTuple):
 
     def faults(self, assembly: Assembly) -> list[str]:
         needs, loads = self.needs(assembly), assembly.load_bytes
+        widest = max(map(_load_bytes, assembly.instructions))
         found = {
+            "atomic operations": any(map(_ATOMIC.match, assembly.instructions)),
+            f"no load of {needs.stream_bytes} bytes anywhere": widest < needs.stream_bytes,
             f"spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes > needs.spilled_bytes,
             "too much shared memory": assembly.shared_bytes > 1024 * _TARGETS[self.target][1],
             "no matrix instruction in the loop": needs.matrix_instructions > assembly.matrix_instructions,
@@ -226,7 +232,7 @@ def _read(compiled, constants: tuple, chip: Chip) -> Assembly:
         lines = [re.sub(r"/\*.*?\*/|@!?U?P\w ", "", line).strip() for line in text.splitlines()]
     lines = [line for line in lines if line.endswith(":") or line[:1].isalpha()]
     return Assembly(
-        compiled.name, constants, registers, spilled, compiled.metadata.shared, _busiest_loop(lines)
+        compiled.name, constants, registers, spilled, compiled.metadata.shared, _busiest_loop(lines), lines
     )
 
 

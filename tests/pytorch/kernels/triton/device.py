@@ -40,7 +40,11 @@ def strict_device(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     new = torch.Tensor.new_empty, torch.Tensor.new_empty_strided
     for allocate in new:  # So that an element which is never written shows.
-        poisoned = lambda *sizes, allocate=allocate, **options: allocate(*sizes, **options).fill_(math.nan)  # noqa: E731
+
+        def poisoned(*sizes, allocate=allocate, **options):
+            made = allocate(*sizes, **options)
+            return made.fill_(math.nan if made.is_floating_point() else torch.iinfo(made.dtype).max)
+
         monkeypatch.setattr(torch.Tensor, allocate.__name__, poisoned)
     if not GPU:
         interpreter.mend_bfloat16(monkeypatch)
