@@ -47,8 +47,9 @@ def test_each_repeat_resumes_from_the_same_checkpoint(write, tmp_path):
 
 def test_ranks_see_each_others_writes_and_the_report_lists_them(write, python, tmp_path):
     write("job.py", RESUMING)
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "uncliff"]
-    result = python(*launcher, "run", "--no-confirm", "--steps", "3", "--format", "json", "job.py")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    options = ["--no-confirm", "--steps", "3", "--format", "json"]
+    result = python("-m", "uncliff", "run", *options, *launcher, "job.py")
     assert (result.returncode, result.stderr.count("seen")) == (0, 2), result.stderr
     report = json.loads(result.stdout)
     listed = [("from rank 1", "created"), ("last", "changed")]

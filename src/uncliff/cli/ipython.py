@@ -109,7 +109,7 @@ class _Magic:
         """Runs the cell. Returns None if it was interrupted or raised, which IPython has then shown."""
         log, start = CellLog(seconds), time.monotonic()
         with contextlib.ExitStack() as undo:
-            job = Job("profile", Limit(seconds, seconds), _NO_SEED)
+            job = Job("profile", Limit(seconds, seconds), _NO_SEED, keep_writes=True)
             log.on_stop = PYTORCH.load().record_cell(job, log, log, undo)
             result = self._shell.run_cell(cell)
             log.stop()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+OWN_WORDS = "uncliff.own_words"  # In a context's `meta`: the words before the program.
 PATH = click.Path(path_type=Path, readable=False)  # Whoever opens it gives a better message.
 force_option = click.option("--force", is_flag=True, help="Overwrite files that uncliff did not write.")
 
@@ -57,13 +58,14 @@ class ScriptCommand(click.Command):
             and args[end][:2] != "-m"
         ):
             end += 2 if args[end] in with_value else 1
-        rest = super().parse_args(ctx, args[:end])
+        own_words = args[:end]
+        rest = super().parse_args(ctx, list(own_words))
         program = args[end + 1 :] if args[end : end + 1] == ["--"] else args[end:]
         if program and program[0].startswith("-m") and program[0] != "-m":
             program = ["-m", program[0][2:], *program[1:]]
         if program in ([], ["-m"]) and not ctx.resilient_parsing:
             raise click.UsageError("Name a script, or a module with -m.", ctx)
-        ctx.params["program"] = program
+        ctx.params["program"], ctx.meta[OWN_WORDS] = program, own_words
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:

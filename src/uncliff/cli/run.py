@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import click
 
-from uncliff.cli.options import ScriptCommand, Seconds, plan_option, script_of
+from uncliff.cli.options import OWN_WORDS, ScriptCommand, Seconds, plan_option, script_of
 from uncliff.cli.output import Output, output_options
 from uncliff.formats.files import DEFAULT_PLAN
 
@@ -51,14 +52,17 @@ def run(
       uncliff run --serve uvicorn app:app
       torchrun --nproc-per-node 8 -m uncliff run train.py
     """
+    from uncliff.process.environment import become
     from uncliff.run.cluster.place import place_in_cluster
     from uncliff.run.job import RunJob
     from uncliff.run.planning.planning import Options
-    from uncliff.run.recording.launchers import refuse_launcher
+    from uncliff.run.recording.launchers import with_launcher_first
 
     options = Options(steps, budget, confirm=not no_confirm, unsafe=unsafe_fixes, keep_writes=keep_writes)
     job = RunJob(script_of(program), options, plan_file, output)
     if serve:
         return job.as_server()
-    refuse_launcher(job.script, "run")
+    if launcher := with_launcher_first(job.script, ["run", *click.get_current_context().meta[OWN_WORDS]]):
+        launcher.check()
+        return become(launcher.command(), dict(os.environ))
     return job.in_cluster(place) if (place := place_in_cluster()) else job.alone()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from uncliff.inprocess.user_code import is_users
+from uncliff.inprocess.user_code import is_outside_framework, is_users, outward_from
 
 # Names that code uses when it trains.
 _TRAINING = {"backward", "optim", "fit", "fit_one_cycle", "fine_tune", "Trainer", "Seq2SeqTrainer", "trainer"}
@@ -41,6 +41,17 @@ def training_lies_ahead(frame: FrameType | None) -> bool:
 def model_lies_ahead(frame: FrameType | None) -> bool:
     """Says whether a script that has built no model so far is on its way to one."""
     return _lies_ahead(frame, _MODELS)
+
+
+def unfreezing_lies_ahead(frame: FrameType | None) -> bool:
+    """Says whether a script is on its way to call an `unfreeze` method, as fastai's `fine_tune` is."""
+    for each in outward_from(frame):
+        names = names_ahead(each) if is_outside_framework(each.f_code.co_filename) else set()
+        if "unfreeze" in names:
+            variables = {**each.f_globals, **each.f_locals}
+            if any(hasattr(type(variables.get(name)), "unfreeze") for name in names):
+                return True
+    return False
 
 
 def _lies_ahead(frame: FrameType | None, signs: set[str]) -> bool:

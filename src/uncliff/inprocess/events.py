@@ -46,7 +46,7 @@ class Job(Struct, frozen=True):
     log_file: str = ""
     parent: int = 0
     takes_turns: bool = False  # With another process, so it works only when told to.
-    keep_writes: bool = False  # Its writes are real, so a stop waits for saves.
+    keep_writes: bool = False  # Its work is real, so it is left as it is, and a stop waits for saves.
 
 
 class Digest(Struct, frozen=True, array_like=True):
@@ -91,6 +91,7 @@ class State(Struct, tag=True, omit_defaults=True):
     in_awaited_model: bool = False  # Its first call has begun, and not returned.
     errors: int = 0  # Raised by a module or a backward pass, though the script may have caught them.
     has_optimizer: bool = False
+    unfrozen: bool = False  # By uncliff, ahead of the script.
     only_set_up: bool = False  # It has built a model, and has not yet run one.
     outputs_need_grad: bool = False
     warnings: list[str] = field(default_factory=list)

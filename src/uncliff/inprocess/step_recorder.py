@@ -46,6 +46,7 @@ class StepRecorder(abc.ABC):
         self._counted: tuple[StepKind | None, int] = (None, 0)
         self._warm_since = 0.0
         self._origin: float | None = None
+        self._usage_at_origin = process_usage()  # Imports fault in more pages than most steps.
         self._lock = threading.RLock()
         marks = job.limit.marks
         self._turns = TurnTaker(job.log_file, marks[0]) if job.takes_turns and marks else None
@@ -72,7 +73,7 @@ class StepRecorder(abc.ABC):
         self.in_bookkeeping = True
         self._own_since = now = time.perf_counter()
         if self._origin is None:
-            self._origin = now
+            self._origin, self._usage_at_origin = now, process_usage()
         if not (self._budget_runs or self.setting_up):
             self.begin_budget()
         return now - self._origin - self.totals.bookkeeping_seconds
@@ -177,8 +178,10 @@ class StepRecorder(abc.ABC):
     def _log_mark(
         self, kind: StepKind | None, key: str, start: float, end: float, model: ModelCall | None = None
     ) -> None:
-        totals = self.totals
-        totals.peak_memory_bytes, totals.page_faults, totals.system_seconds = process_usage()
+        totals, before = self.totals, self._usage_at_origin
+        totals.peak_memory_bytes, page_faults, system_seconds = process_usage()
+        totals.page_faults = page_faults - before.page_faults
+        totals.system_seconds = system_seconds - before.system_seconds
         mark = Mark(kind, key, start, end, totals, self._calls, self._digests, observed=self.observing)
         mark.model, mark.lines = model, [self._lines.popleft() for _ in range(len(self._lines))]
         self.complete(mark)

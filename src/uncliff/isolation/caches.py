@@ -19,7 +19,9 @@ _CACHE_VARIABLES = """
     TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR MIOPEN_USER_DB_PATH MIOPEN_CUSTOM_CACHE_DIR CUDA_CACHE_PATH
     TFHUB_CACHE_DIR TFDS_DATA_DIR PYTHONPYCACHEPREFIX CUDA_MPS_PIPE_DIRECTORY
 """.split()  # noqa: SIM905
-_IN_USER_CACHE = "torch/kernels torch_extensions miopen comgr whisper clip kagglehub vllm flashinfer"
+_IN_USER_CACHE = (
+    "torch/kernels torch_extensions miopen comgr whisper clip kagglehub vllm flashinfer matplotlib"
+)
 _IN_HOME = ".config/miopen .miopen/db .miopen/cache .nv/ComputeCache tensorflow_datasets"
 _CACHE_NAME = re.compile(
     r"cache|hugging|(?<![a-z])(hf|hub|tfds|tfhub|mps)(?![a-z])|tensorflow_datasets|triton|inductor|miopen"

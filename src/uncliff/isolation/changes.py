@@ -32,7 +32,7 @@ def _compare(written: Path, real: Path, *, is_overlay: bool, whole: bool) -> Ite
     """Compares a folder. It is `whole` if it hides every real entry that it lacks."""
     names = _names(written)
     whole = (whole or _is_opaque(written)) if is_overlay else REST not in names
-    for name in _names(real) - names if whole else ():
+    for name in _names(real) - names if whole and real.name != "__pycache__" else ():
         yield FileWrite(_shown(real / name), "deleted")
     for name in names - {REST}:
         with contextlib.suppress(OSError):

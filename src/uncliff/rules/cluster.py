@@ -15,6 +15,7 @@ from uncliff.model.units import counted, duration, percent
 from uncliff.rules.process import THREAD_OVERSUBSCRIPTION
 from uncliff.rules.reporting import report_of
 from uncliff.rules.rule import Rule
+from uncliff.rules.verdict import GO_ON_PROVING
 
 _FEWEST_STEPS = 2
 _AMPLE_STEPS = 5
@@ -44,8 +45,13 @@ def cluster_report(cluster: Cluster, evidence: Evidence, subject: str, next_comm
     hosts = counted(len({rank.host for rank in cluster.ranks}), "node")
     racing_ranks = ranks_named([kind.ranks[0] for kind in cluster.kinds])
     fact = ("Cluster", f"{len(cluster.ranks)} ranks on {hosts}; raced on {racing_ranks}")
+    summary = report.summary.replace(GO_ON_PROVING, "A larger --budget gives it longer.")
     return replace(
-        report, findings=findings, facts=[*report.facts, fact], tables=[*report.tables, _table(steps)]
+        report,
+        summary=summary,
+        findings=findings,
+        facts=[*report.facts, fact],
+        tables=[*report.tables, _table(steps)],
     )
 
 

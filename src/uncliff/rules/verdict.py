@@ -18,9 +18,11 @@ from uncliff.rules.tables import step_parts
 
 _HEALTHY_SHARE = 0.25  # Of the roofline, over the whole step.
 _AMPLE_SHARE = 0.5
+_SMALL_GAIN = 1.15
 _MUCH_UNRACED, _MUCH_UNJUDGED = 0.25, 0.5  # Of the step.
 _LONG_GPU_CALL = 2e-3  # Seconds.
 _NAMED_SHARE, _MOST_NAMED = 0.05, 3
+GO_ON_PROVING = "`uncliff prove` goes on from here."
 
 RESULTS_CHANGED = Rule(
     code="results-changed",
@@ -73,7 +75,7 @@ def _verdict(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]
         caution = "inconclusive. The plan is kept, but time ran out before its proof could decide"
         return (
             "inconclusive",
-            f"{caution}. {measured}. {_agreed(proof.agreement)} `uncliff prove` goes on from here.",
+            f"{caution}. {measured}. {_agreed(proof.agreement)} {GO_ON_PROVING}",
         )
     if speedup and proof and not evidence.plan.empty:
         return (
@@ -92,7 +94,9 @@ def _verdict(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]
     waits = profile.on_gpu and any(finding.code in ("overhead-bound", "launch-bound") for finding in findings)
     healthy = share >= _HEALTHY_SHARE and not slow and not waits
     # Only a measurement that worked can say that a fix does not pay.
-    no_gain = speedup and proof and rules_out_gain(speedup) and proof.agreement.status == "agree"
+    little_room = speedup and share >= _AMPLE_SHARE and speedup.low <= 1 and speedup.high < _SMALL_GAIN
+    agrees = proof and proof.agreement.status == "agree"
+    no_gain = speedup and agrees and (rules_out_gain(speedup) or little_room)
     if evidence.dropped and not (no_gain and pace):
         measured = (
             f" It measured {times(speedup.median)} ({_measured(speedup, proof)})."

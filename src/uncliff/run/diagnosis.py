@@ -15,6 +15,7 @@ from uncliff.model.machine import Machine
 from uncliff.model.plan import Plan
 from uncliff.model.race import Race, Winner
 from uncliff.model.report import Proof
+from uncliff.operators.cost import flops
 from uncliff.process.processes import describe_status
 from uncliff.race.statistics import is_decided
 from uncliff.rules.verdict import has_changed_results
@@ -58,7 +59,9 @@ def diagnose(
     failure = f"{describe_status(first.status)}{runner.failure_place}"
     cut_off_in_setup = first.state.only_set_up and (first.status or first.stopped)
     no_work = cut_off_in_setup or not (evidence.profile.operators or first.steps)
-    if first.status and no_work:
+    has_arithmetic = any(flops(each.problem) for each in evidence.profile.operators)
+    only_prepared = first.kind == "operator" and len(first.steps) < 2 and not has_arithmetic
+    if first.status and (no_work or only_prepared):
         raise ScriptFailed(f"{runner.script.title} {failure} before any tensor work.", first.status)
     if no_work:
         raise _nothing_captured(first, runner.script.title)

@@ -14,9 +14,11 @@ from torch import nn
 from tests.pytorch.profiles import heavy
 from uncliff.cli.ipython import CellLog
 from uncliff.inprocess.events import Job, Limit, decode_events
+from uncliff.operators.problem import WEIGHT_GRADIENT
 from uncliff.pytorch.capture.session import start_recording
 from uncliff.run.recording.profiling import profile_of
 from uncliff.run.recording.recording import Recording
+from uncliff.system.usage import process_usage
 
 
 def lines_of(function, *words):
@@ -207,3 +209,41 @@ def test_a_model_that_the_code_ahead_never_names_is_not_awaited():
             model(torch.ones(2, 4))
 
     assert len(stopped_after(4, script).steps) == 4
+
+
+class Learner:
+    def __init__(self):
+        self.model = nn.Sequential(nn.Conv1d(2, 2, 3).requires_grad_(False), nn.Linear(6, 1))
+
+    def unfreeze(self):
+        self.model.requires_grad_()
+
+    def fit(self):
+        for _ in range(3):
+            self.model(torch.ones(1, 2, 8)).sum().backward()
+
+    def fine_tune(self):
+        self.fit()
+        self.unfreeze()
+
+    def tune_head(self):
+        options = types.SimpleNamespace(unfreeze=False)
+        Learner.fit(self)
+        return options.unfreeze
+
+
+def test_layers_that_the_script_unfreezes_later_are_measured_learning(record):
+    recording = record(Learner().fine_tune, times=1)
+    assert recording.state.unfrozen
+    assert WEIGHT_GRADIENT in {each.problem.operator for each in profile_of(recording).operators}
+
+
+def test_layers_stay_frozen_in_a_script_that_leaves_them_so(record):
+    learner = Learner()
+    assert not record(learner.tune_head, times=1).state.unfrozen
+    assert learner.model[0].weight.grad is None
+
+
+def test_a_lone_step_is_not_charged_with_the_page_faults_of_start_up(record):
+    model, before = nn.Linear(4, 4), process_usage().page_faults
+    assert profile_of(record(lambda: model(torch.ones(4)), times=1)).step.page_faults < before / 4

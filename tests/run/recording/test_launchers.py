@@ -2,41 +2,51 @@ import pytest
 
 from uncliff.errors import UncliffError
 from uncliff.run.cluster.place import place_in_cluster
-from uncliff.run.recording.launchers import refuse_launcher
+from uncliff.run.recording.launchers import with_launcher_first
 from uncliff.run.recording.script import Script
 
 ADDRESS = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 
 
+def rearranged(words):
+    name, *arguments = words.removeprefix("-m ").split()
+    return with_launcher_first(Script(name, tuple(arguments), words.startswith("-m")), ["run", "--steps=3"])
+
+
 @pytest.mark.parametrize(
-    ("words", "meant"),
+    ("launcher", "program", "after_uncliff"),
     [
-        (
-            "-m torch.distributed.run --nproc-per-node 2 a.py -x",
-            "torchrun --nproc-per-node 2 -m uncliff run a.py -x",
-        ),
-        (
-            "/env/bin/torchrun --nproc_per_node=gpu --module pkg.train",
-            "torchrun --nproc_per_node=gpu -m uncliff run -m pkg.train",
-        ),
-        (
-            "accelerate launch --num_processes 2 a.py",
-            "accelerate launch --num_processes 2 -m uncliff run a.py",
-        ),
-        ("srun -n 4 python3 a.py", "srun -n 4 uncliff run a.py"),
+        ("-m torch.distributed.run --nproc-per-node 2", "a.py -x", "a.py -x"),
+        ("/env/bin/torchrun --nproc_per_node=gpu", "--module pkg.train", "-m pkg.train"),
+        ("accelerate launch --num_processes 2 --config_file two.yaml", "a.py", "a.py"),
     ],
 )
-def test_a_launcher_inside_uncliff_gets_the_line_that_was_meant(words, meant):
-    name, *arguments = words.removeprefix("-m ").split()
+def test_a_launcher_of_many_ranks_starts_an_uncliff_for_each(
+    launcher, program, after_uncliff, write, monkeypatch
+):
+    monkeypatch.chdir(write("two.yaml", "").parent)
+    meant = f"{launcher} -m uncliff run --steps=3 {after_uncliff}"
+    assert rearranged(f"{launcher} {program}").words == meant.split()
+
+
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [
+        ("srun -n 4 python3 a.py", "srun -n 4 uncliff run --steps=3 a.py"),
+        ("torchrun --nnodes 2 --standalone train --config c.py", "torchrun --nnodes 2"),
+        ("torchrun --nnodes 2 --no-python bash a.py", "torchrun --nnodes 2"),
+    ],
+)
+def test_a_launcher_that_might_run_the_program_itself_is_refused(words, start, write, monkeypatch):
+    monkeypatch.chdir(write("train", "").parent)
     with pytest.raises(UncliffError) as error:
-        refuse_launcher(Script(name, tuple(arguments), words.startswith("-m")), "run")
-    assert str(error.value).splitlines()[-1].strip() == meant
+        rearranged(words)
+    assert str(error.value).splitlines()[-1].strip().startswith(start)
 
 
 @pytest.mark.parametrize("words", ["accelerate launch a.py", "torchrun --nproc-per-node=1 a.py"])
 def test_a_launcher_of_one_rank_is_let_through(words):
-    name, *arguments = words.split()
-    assert refuse_launcher(Script(name, tuple(arguments)), "run") is None
+    assert rearranged(words) is None
 
 
 @pytest.mark.parametrize(

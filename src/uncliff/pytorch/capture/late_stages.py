@@ -1,4 +1,4 @@
-"""Looks for a model that is to run once a loop of inference has ended, such as a diffusion model's decoder."""
+"""Reaches work that comes after the first steps: a diffusion model's decoder, or layers that train later."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from uncliff.errors import tolerate
-from uncliff.inprocess.code_ahead import names_ahead
+from uncliff.inprocess.code_ahead import names_ahead, unfreezing_lies_ahead
 from uncliff.inprocess.steps import FEWEST_LOOP_CALLS, is_stage_sized
 from uncliff.inprocess.user_code import is_outside_framework, outward_from
 from uncliff.pytorch.capture.recorder import Recorder
@@ -24,6 +24,18 @@ def parameter_count(module: Module) -> int:
     if torch._C._is_tracing():  # Sizes would become part of the trace.
         return 0
     return sum(each.numel() for each in Module.parameters(module) if not is_lazy(each))
+
+
+def unfreeze_ahead_of_script(model: Module) -> bool:
+    """Lets every layer learn at once, if the script would do so later. Tells whether it did."""
+    frozen = [
+        each for each in Module.parameters(model) if each.is_floating_point() and not each.requires_grad
+    ]
+    if not frozen or not unfreezing_lies_ahead(sys._getframe()):
+        return False
+    for each in frozen:
+        each.requires_grad_()
+    return True
 
 
 class LateStages:

@@ -20,7 +20,7 @@ from uncliff.inprocess.events import ModelCall
 from uncliff.inprocess.user_code import frames
 from uncliff.model.profile import StepKind
 from uncliff.process.import_hooks import on_import
-from uncliff.pytorch.capture.late_stages import LateStages, parameter_count
+from uncliff.pytorch.capture.late_stages import LateStages, parameter_count, unfreeze_ahead_of_script
 from uncliff.pytorch.capture.rank_waits import RankWaits
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
@@ -62,6 +62,7 @@ class StepHooks:
         self._rank_waits = RankWaits(recorder)
         self._looked_ahead = False
         self._named: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._trained: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._sizes: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._prefilled: set[int] = set()  # The modules that this call of `generate` has called.
         self._stages = LateStages(recorder)
@@ -97,6 +98,10 @@ class StepHooks:
                 self._looked_ahead = True
                 if self._recorder.awaited != "optimizer" and training_lies_ahead(sys._getframe()):
                     self._recorder.awaited = "backward"
+            if module.training and torch.is_grad_enabled() and module not in self._trained:
+                self._trained[module] = True
+                if not self._recorder.job.keep_writes:
+                    self._recorder.state.unfrozen |= unfreeze_ahead_of_script(module)
             self._recorder.lines.note_model_call()
             if kind == "module" and self._recorder.job.mode == "profile":
                 self._stages.before_call(module)

@@ -154,7 +154,7 @@ class LiveServer:
 
     def _begin_recording(self, watch: Watch) -> None:
         log = EventWriter(str(self._exchange.log_file))
-        self._recorder = RequestRecorder(Job("profile", watch.limit, _NO_SEED), log)
+        self._recorder = RequestRecorder(Job("profile", watch.limit, _NO_SEED, keep_writes=True), log)
         start_hooks(self._recorder, self._hooks)
         self._since = time.monotonic()
 

@@ -68,6 +68,10 @@ def evidence_from(recording: Recording) -> Evidence:
     evidence.disables_benchmark = recording.state.disables_benchmark
     if len(recording.steps) < 2:
         evidence.notes.append("No step repeated, so these times include first-call costs.")
+    if recording.state.unfrozen:
+        evidence.notes.append(
+            "The script unfreezes its model later, so it was measured with every layer learning."
+        )
     evidence.notes += recording.state.warnings
     return evidence
 

@@ -1,8 +1,11 @@
-"""Refuses a launcher of many ranks inside `uncliff run`, since it belongs outside."""
+"""Moves a launcher of many ranks outside `uncliff run`, since each rank needs an uncliff of its own."""
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from uncliff.errors import UncliffError
@@ -19,14 +22,17 @@ _SEVERAL_RANKS = re.compile(r"--(nproc[-_a-z]*|nnodes|num[-_](processes|machines
 _OTHERS = ("srun", "mpirun", "mpiexec", "deepspeed", "deepspeed.launcher.runner")
 
 
-def refuse_launcher(script: Script, command: str) -> None:
-    """Raises UncliffError with the line that was meant. A launcher of one rank is a command like any other."""
+def with_launcher_first(script: Script, command: list[str]) -> Script | None:
+    """Gives the launcher with `uncliff COMMAND` as its program, or None for a launcher of one rank and any other.
+
+    Where the launcher's own options cannot be told from its program, it raises UncliffError with the likely line.
+    """
     name = script.name if script.is_module else Path(script.name).name.removesuffix(".exe")
     if name not in (*_TORCHRUN, *_ACCELERATE, *_OTHERS):
-        return
+        return None
     words = list(script.arguments)
     if name not in _OTHERS and not _SEVERAL_RANKS.search(" ".join(words)):
-        return
+        return None
     at = next(
         (
             at
@@ -37,6 +43,8 @@ def refuse_launcher(script: Script, command: str) -> None:
     )
     options, program = (["OPTIONS"], ["SCRIPT"]) if at is None else (words[:at], words[at:])
     program = ["-m", *program[1:]] if program[0] == "--module" else program
+    if name not in _OTHERS and at is not None and _are_only_options(options):
+        return replace(script, arguments=(*options, "-m", "uncliff", *command, *program))
     if name in _TORCHRUN:
         line = ["torchrun", *options, "-m", "uncliff"]
     elif name in _ACCELERATE:
@@ -47,5 +55,14 @@ def refuse_launcher(script: Script, command: str) -> None:
         line = [name, *(word for word in options if not Path(word).name.startswith("python")), "uncliff"]
     raise UncliffError(
         f"{name} starts the ranks, and each rank needs an uncliff of its own. Put the launcher first:\n"
-        f"  {shell_line([*line, command, *program])}"
+        f"  {shell_line([*line, *command, *program])}"
+    )
+
+
+def _are_only_options(words: list[str]) -> bool:
+    """Rules out a program among the words, which the launcher would run with its writes real."""
+    return not any(
+        word.replace("_", "-").startswith(("--no-p", "--run"))
+        or (before.replace("_", "-") != "--config-file" and os.path.isfile(word))  # noqa: PTH113
+        for before, word in itertools.pairwise(["", *words])
     )
