@@ -42,7 +42,7 @@ def _forward(problem: Problem, layer: FusedAttention, mask: Operand | None) -> K
 
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         given, made = read(tensors), allocate()
-        launch(*operands.addresses(*given, *made), 0, 0, 0, 0)
+        launch(*operands.addresses(*given, *made), *[0] * 6)
         return made
 
     return kernel
@@ -60,7 +60,7 @@ def _backward(problem: Problem, layer: FusedAttention, mask: Operand | None) -> 
 
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         (gradient, *inputs, mixed, logsumexp, mask), made = read(tensors), allocate()
-        launch(*operands.addresses(*inputs, mask, mixed, logsumexp, gradient, *made))
+        launch(*operands.addresses(*inputs, mask, mixed, logsumexp, gradient, *made), 0, 0)
         return made
 
     return kernel
@@ -72,4 +72,4 @@ def _launcher(layer: FusedAttention, tensors: Sequence[Operand | None]) -> Nativ
         dtypes=tuple(library.DTYPE_CODES[each.dtype] if each else 0 for each in tensors),
         strides=tuple(each.strides if each else () for each in tensors),
     )
-    return launcher("attend", encoded, tensors=10)
+    return launcher("attend", encoded, tensors=12)

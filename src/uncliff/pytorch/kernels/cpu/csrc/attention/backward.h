@@ -2,8 +2,6 @@
 #pragma once
 
 #include "attention/panels.h"
-#include "threads.h"
-#include "vectors/exponential.h"
 
 typedef struct {
     float *of_keys, *of_values; /* Whole heads. */
@@ -13,8 +11,8 @@ typedef struct {
 
 static void read_query_rows(const Panel *panel, float *to, int tensor) {
     const i64 *strides = panel->job->layer->strides[tensor], width = panel->job->layer->width;
-    for (i64 first = 0; first < width; first += PANEL_COLUMNS) {
-        const i64 columns = lesser(PANEL_COLUMNS, width - first);
+    for (i64 first = 0; first < width; first += TILE_COLUMNS) {
+        const i64 columns = lesser(TILE_COLUMNS, width - first);
         const Block block =
             head_block(panel, tensor, panel->head, panel->first_query * strides[2] + first * strides[3],
                        panel->queries, strides[2], columns, strides[3]);
@@ -23,20 +21,35 @@ static void read_query_rows(const Panel *panel, float *to, int tensor) {
 }
 
 /* head[key, :] += the sum over queries of weights[key, query] * rows[query, :]. */
-static void mix_queries(Panel *panel, float *head, i64 key, i64 keys, const float *weights,
+static void mix_queries(const Panel *panel, float *head, i64 key, i64 keys, const float *weights,
                         const float *rows) {
     const i64 stride = panel->job->stride, width = panel->job->layer->width;
-    const Factor left = {weights, keys, panel->columns, panel->along, panel->queries};
-    for (i64 first = 0; first < width; first += PANEL_COLUMNS)
-        multiply_into(panel, head + key * stride + first, stride, true, left, rows + first * panel->queries,
-                      round_up(lesser(PANEL_COLUMNS, width - first), LANES));
+    const Factor left = {weights, keys, panel->columns, panel->queries, 1};
+    for (i64 first = 0; first < width; first += TILE_COLUMNS)
+        multiply_into(&(Target){head + key * stride + first, stride, true}, &left,
+                      rows + first * panel->queries, round_up(lesser(TILE_COLUMNS, width - first), LANES));
 }
 
-static void differentiate_panel(Panel *panel, const Gradients *gradients, i64 visible_keys) {
-    const i64 width = panel->job->layer->width, columns = panel->columns;
-    const Vector scale = broadcast((float)panel->job->layer->scale);
-    float logsumexp[PANEL_COLUMNS], expected[PANEL_COLUMNS] = {0}, *mixed = gradients->of_queries;
-    read_panel(panel, logsumexp, LOGSUMEXP, 0, 1);
+INLINE void differentiate_softmax(float *scores, float *of_scores, i64 step, Vector highest, Vector rest,
+                                  Vector expected, Vector scale, const int count) {
+    Vector weights[4];
+    UP_TO_FOUR(i, count, weights[i] = subtract(subtract(load(scores + i * step), highest), rest));
+    weights_of(weights, count);
+    UP_TO_FOUR(i, count, {
+        const Vector excess = subtract(load(of_scores + i * step), expected);
+        store(scores + i * step, weights[i]);
+        store(of_scores + i * step, multiply(multiply(weights[i], scale), excess));
+    });
+}
+
+static void differentiate_panel(const Panel *panel, const Gradients *gradients) {
+    const Attention *layer = panel->job->layer;
+    const i64 width = layer->width, columns = panel->columns;
+    const bool drops = panel->job->call->tensors[KEPT];
+    const Vector scale = broadcast((float)layer->scale);
+    float logsumexp[2 * TILE_COLUMNS] = {0}, expected[TILE_COLUMNS] = {0}, highest[TILE_COLUMNS] = {0};
+    float *mixed = gradients->of_queries, *weights = panel->scores, *of_scores = gradients->of_scores;
+    read_panel(panel, logsumexp, LOGSUMEXP, 0, 1 + layer->spelled_out);
     read_panel(panel, mixed, MIXED, 0, width);
     read_panel(panel, gradients->of_mixed, MIXED_GRADIENT, 0, width);
     read_query_rows(panel, gradients->query_rows, QUERY);
@@ -48,19 +61,30 @@ static void differentiate_panel(Panel *panel, const Gradients *gradients, i64 vi
         store(expected + c, sum);
     }
     memset(gradients->of_queries, 0, width * columns * sizeof(float));
-    for (i64 key = 0; key < visible_keys; key += BLOCK_KEYS) {
-        const i64 keys = lesser(BLOCK_KEYS, visible_keys - key);
-        float *weights = panel->scores, *of_scores = gradients->of_scores;
-        score_keys(panel, key, keys);
-        dot_with_keys(panel, of_scores, panel->values, key, keys, gradients->of_mixed);
+    const bool skips = outweighs_masked_keys(panel, logsumexp);
+    const i64 end = skips ? panel->mask->end : reachable_keys(panel);
+    for (i64 key = skips ? panel->mask->first : 0; key < end; key += BLOCK_KEYS) {
+        const i64 keys = lesser(BLOCK_KEYS, end - key);
+        score_keys(panel, key, keys, highest);
+        dot_with_keys(panel, (Target){of_scores, columns, false, 1}, panel->values, key, keys,
+                      gradients->of_mixed);
+        if (drops) read_panel(panel, panel->spare, KEPT, key, keys), drop(panel, of_scores, keys);
         for (i64 c = 0; c < columns; c += LANES) {
-            for (i64 at = c; at < keys * columns; at += columns) {
-                const Vector weight = exponential(subtract(load(weights + at), load(logsumexp + c)));
-                const Vector excess = subtract(load(of_scores + at), load(expected + c));
-                store(weights + at, weight);
-                store(of_scores + at, multiply(multiply(weight, scale), excess));
-            }
+            const Vector first = load(logsumexp + c), rest = load(logsumexp + columns + c),
+                         mean = load(expected + c);
+            i64 at = c;
+            for (; at + 3 * columns < keys * columns; at += 4 * columns)
+                differentiate_softmax(weights + at, of_scores + at, columns, first, rest, mean, scale, 4);
+            for (; at < keys * columns; at += columns)
+                differentiate_softmax(weights + at, of_scores + at, columns, first, rest, mean, scale, 1);
         }
+        /* A replaced score has no gradient, even where it has a weight. */
+        const float *replaces = skips ? NULL : panel->mask->replaces;
+        for (i64 at = greater(panel->mask->plain - key, 0) * columns; replaces && at < keys * columns;
+             at += LANES)
+            store(of_scores + at,
+                  if_sign_bit(load(replaces + key * columns + at), broadcast(0), load(of_scores + at)));
+        if (drops) drop(panel, weights, keys);
         mix_queries(panel, gradients->of_values, key, keys, weights, gradients->mixed_rows);
         mix_queries(panel, gradients->of_keys, key, keys, of_scores, gradients->query_rows);
         mix_keys(panel, gradients->of_queries, panel->keys, key, keys, of_scores);
@@ -82,8 +106,10 @@ static void differentiate_heads(const void *context, i64 first, i64 end, i64 sha
     for (i64 head = first; head < end; head++) {
         open_key_head(&panel, head);
         memset(gradients.of_keys, 0, 2 * head_floats(job) * sizeof(float));
-        for (i64 index = 0; index < job->layer->sharing * job->panels; index++)
-            differentiate_panel(&panel, &gradients, open_panel(&panel, head, index));
+        for (i64 index = 0; index < job->layer->sharing * job->panels; index++) {
+            open_panel(&panel, head, index);
+            differentiate_panel(&panel, &gradients);
+        }
         move_key_head(&panel, KEY_GRADIENT, head % job->layer->key_heads, gradients.of_keys);
         move_key_head(&panel, VALUE_GRADIENT, head % job->layer->key_heads, gradients.of_values);
     }

@@ -2,55 +2,77 @@
 #pragma once
 
 #include "attention/panels.h"
-#include "threads.h"
-#include "vectors/exponential.h"
 
 typedef struct {
-    float highest[PANEL_COLUMNS], totals[PANEL_COLUMNS];
+    float highest[TILE_COLUMNS], totals[TILE_COLUMNS];
+    bool started;
 } Softmax;
 
 /* Turns the scores into weights, and rescales what was mixed so far to match them. */
-static void weigh_scores(const Panel *panel, Softmax *softmax, float *mixed, i64 keys) {
+static void weigh_scores(const Panel *panel, Softmax *softmax, const float *raised, i64 keys) {
     const i64 columns = panel->columns;
     for (i64 c = 0; c < columns; c += LANES) {
-        float *scores = panel->scores + c;
-        const Vector before = load(softmax->highest + c);
-        Vector highest = before, total = broadcast(0);
-        for (i64 k = 0; k < keys; k++) highest = maximum(highest, load(scores + k * columns));
-        for (i64 k = 0; k < keys; k++) {
-            const Vector weight = exponential(subtract(load(scores + k * columns), highest));
-            store(scores + k * columns, weight);
-            total = add(total, weight);
+        float *scores = panel->scores + c, *const end = scores + keys * columns;
+        const Vector before = load(softmax->highest + c), highest = load(raised + c);
+        Vector total = broadcast(0);
+        /* Four at a time, since each is one long chain of dependent steps. */
+        for (; scores + 3 * columns < end; scores += 4 * columns) {
+            Vector weights[4];
+            UP_TO_FOUR(i, 4, weights[i] = subtract(load(scores + i * columns), highest));
+            weights_of(weights, 4);
+            UP_TO_FOUR(i, 4, store(scores + i * columns, weights[i]));
+            total = add(total, add(add(weights[0], weights[1]), add(weights[2], weights[3])));
         }
-        const Vector fading = exponential(subtract(before, highest));
+        for (; scores < end; scores += columns) {
+            store(scores, weight_of(subtract(load(scores), highest)));
+            total = add(total, load(scores));
+        }
+        if (softmax->started) {
+            const Vector fading = weight_of(subtract(before, highest));
+            total = multiply_add(load(softmax->totals + c), fading, total);
+            scale_columns(panel->rest + c, panel->job->layer->width, columns, fading);
+        }
         store(softmax->highest + c, highest);
-        store(softmax->totals + c, multiply_add(load(softmax->totals + c), fading, total));
-        scale_columns(mixed + c, panel->job->layer->width, columns, fading);
+        store(softmax->totals + c, total);
+    }
+    softmax->started = true;
+}
+
+static void attend_keys(const Panel *panel, Softmax *softmax, i64 first, i64 end) {
+    for (i64 key = first; key < end; key += BLOCK_KEYS) {
+        const i64 keys = lesser(BLOCK_KEYS, end - key);
+        float raised[TILE_COLUMNS];
+        memcpy(raised, softmax->highest, sizeof raised);
+        score_keys(panel, key, keys, raised);
+        weigh_scores(panel, softmax, raised, keys);
+        if (panel->job->call->tensors[KEPT]) {
+            read_panel(panel, panel->spare, KEPT, key, keys);
+            drop(panel, panel->scores, keys);
+        }
+        mix_keys(panel, panel->rest, panel->values, key, keys, panel->scores);
     }
 }
 
-static void attend_panel(Panel *panel, i64 visible_keys) {
-    const i64 width = panel->job->layer->width;
-    float *mixed = panel->rest, logsumexp[PANEL_COLUMNS];
+static void attend_panel(const Panel *panel) {
+    const Attention *layer = panel->job->layer;
+    const i64 columns = panel->columns;
+    float *mixed = panel->rest, logsumexp[2 * TILE_COLUMNS];
     Softmax softmax = {0};
     /* A finite start keeps a block of masked keys from giving infinity less infinity. */
-    for (int i = 0; i < PANEL_COLUMNS; i++) softmax.highest[i] = -FLT_MAX;
-    memset(mixed, 0, width * panel->columns * sizeof(float));
-    for (i64 key = 0; key < visible_keys; key += BLOCK_KEYS) {
-        const i64 keys = lesser(BLOCK_KEYS, visible_keys - key);
-        score_keys(panel, key, keys);
-        weigh_scores(panel, &softmax, mixed, keys);
-        mix_keys(panel, mixed, panel->values, key, keys, panel->scores);
+    for (int i = 0; i < TILE_COLUMNS; i++) softmax.highest[i] = -FLT_MAX;
+    memset(mixed, 0, layer->width * columns * sizeof(float));
+    attend_keys(panel, &softmax, panel->mask->first, panel->mask->end);
+    if (!outweighs_masked_keys(panel, softmax.highest)) {
+        attend_keys(panel, &softmax, 0, panel->mask->first);
+        attend_keys(panel, &softmax, panel->mask->end, reachable_keys(panel));
     }
-    for (i64 i = 0; i < panel->columns; i++) {
-        const bool sees_nothing = softmax.totals[i] == 0;
-        logsumexp[i] = sees_nothing ? 0 : softmax.highest[i] + logf(softmax.totals[i]);
-        softmax.totals[i] = sees_nothing ? 0 : 1 / softmax.totals[i];
-    }
-    for (i64 c = 0; c < panel->columns; c += LANES)
-        scale_columns(mixed + c, width, panel->columns, load(softmax.totals + c));
-    write_panel(panel, MIXED, mixed, width);
-    write_panel(panel, LOGSUMEXP, logsumexp, 1);
+    for (i64 i = 0; i < columns; i++)
+        softmax.totals[i] = finish_softmax(layer, softmax.highest[i], softmax.totals[i], logsumexp + i,
+                                           logsumexp + columns + i);
+    for (i64 c = 0; c < columns; c += LANES)
+        scale_columns(mixed + c, layer->width, columns, load(softmax.totals + c));
+    write_panel(panel, MIXED, mixed, layer->width);
+    write_panel(panel, LOGSUMEXP, logsumexp, 1 + layer->spelled_out);
 }
 
 static void attend_panels(const void *context, i64 first, i64 end, i64 share) {
@@ -60,7 +82,8 @@ static void attend_panels(const void *context, i64 first, i64 end, i64 share) {
     prepare_panel(&panel, job, share);
     for (i64 task = first; task < end; task++) {
         if (task == first || task % panels == 0) open_key_head(&panel, task / panels);
-        attend_panel(&panel, open_panel(&panel, task / panels, task % panels));
+        open_panel(&panel, task / panels, task % panels);
+        attend_panel(&panel);
     }
 }
 
