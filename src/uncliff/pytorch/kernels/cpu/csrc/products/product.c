@@ -61,6 +61,12 @@ static void multiply_shares(const void *context, i64 first, i64 end, i64 share) 
                            series->threads, series->call->workspace + share * PRODUCT_WORKSPACE_BYTES);
 }
 
+/* A short series, in the form that the kernel takes. */
+SHARED(Products, {
+    i64 count;
+    Product series[3];
+});
+
 /* Takes a count and that many products, each with its own PRODUCT_TENSORS in the call. */
 KERNEL(multiply)(const i64 *count, const Call *call) {
     Series series = {(const Product *)(count + 1), call, *count};

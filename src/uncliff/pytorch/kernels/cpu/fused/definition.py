@@ -1,0 +1,114 @@
+"""Registers operators that change no argument and return new tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncliff.operators.problem import Operand
+from uncliff.pytorch.kernels.cpu import library, operands
+from uncliff.pytorch.kernels.cpu.launch import launcher
+from uncliff.pytorch.tensors import dtype_name
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_KEPT_PLANS = 256
+_LIBRARY = torch.library.Library("uncliff", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+class Launch(NamedTuple):
+    """Describes one call of a C kernel. Only `fields` depends on sizes, and those may be symbolic."""
+
+    kernel: str
+    structure: str
+    fields: dict[str, Any]  # An array is a tuple, and an inner structure a dictionary.
+    slots: tuple[int | None, ...]  # For each of the kernel's tensors, its place in the arguments and results.
+
+
+# The operators that are one call of a C kernel, which a native program can make without Python.
+PLANNERS: dict[Any, Callable[..., Launch]] = {}
+
+
+def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    """Registers an operator. `allocate` makes its results and leaves them empty, which is all that tracing needs."""
+    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, kernel, "CPU")
+    _LIBRARY.impl(name, allocate, "Meta")
+    return getattr(torch.ops.uncliff, name).default
+
+
+def define_native(schema: str, plan: Callable[..., Launch], allocate: Callable[..., Any]) -> Any:
+    """Registers an operator that is one call of a C kernel."""
+    calls: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def kernel(*arguments: Any) -> Any:
+        key = tuple(map(_signature, arguments))
+        if (call := calls.get(key)) is None:
+            if len(calls) >= _KEPT_PLANS:
+                calls.clear()
+            call = calls[key] = _prepare(plan(*arguments), allocate(*arguments))
+        return call(*arguments)
+
+    operator = define(schema, kernel, allocate)
+    PLANNERS[operator] = plan
+    return operator
+
+
+def _prepare(launch: Launch, examples: Tensor | tuple[Tensor, ...]) -> Callable[..., Any]:
+    run, slots = (
+        launcher(launch.kernel, _structure(launch.structure, launch.fields), len(launch.slots)),
+        launch.slots,
+    )
+    is_single = isinstance(examples, Tensor)
+    made = [examples] if isinstance(examples, Tensor) else examples
+    allocate = operands.allocators(
+        [Operand(dtype_name(each.dtype), tuple(each.shape), each.stride()) for each in made]
+    )
+
+    def call(*arguments: Any) -> Any:
+        results = allocate()
+        tensors = (*arguments, *results)
+        run(*operands.addresses(*[None if slot is None else tensors[slot] for slot in slots]))
+        return results[0] if is_single else results
+
+    return call
+
+
+def _signature(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype
+    return tuple(argument) if isinstance(argument, list) else argument
+
+
+def _structure(name: str, fields: dict[str, Any]) -> Any:
+    structure = library.structure(name)
+    kinds = dict(structure._fields_)
+    return structure(**{key: _field(kinds[key], each) for key, each in fields.items()})
+
+
+def _field(kind: Any, given: Any) -> Any:
+    if isinstance(given, tuple):
+        return tuple(_field(kind._type_, each) for each in given)
+    return _structure(kind.__name__, given) if isinstance(given, dict) else given
+
+
+def code_of(dtype: torch.dtype) -> int:
+    return library.DTYPE_CODES[dtype_name(dtype)]
+
+
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    """Gives the strides of axes that lie in this order, outermost first, without comparing any size."""
+    strides: list[Any] = [0] * len(shape)
+    step = 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def empty(
+    like: Tensor, shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype | None = None
+) -> Tensor:
+    strides = dense_strides(shape, order)
+    return torch.empty_strided(shape, strides, dtype=dtype or like.dtype, device=like.device)

@@ -1,0 +1,26 @@
+"""Rewrites a region's graphs on the CPU, so that one kernel does the work of several operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.regions.fusion import attention, encoders, losses, nodes
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+
+def before_autograd(module: GraphModule) -> GraphModule:
+    """Fuses the pieces of Dynamo's graph that get a backward pass of their own."""
+    if library.unavailable_reason() is None and nodes.prepare(module.graph):
+        for rewrite in (attention.spelled_out, attention.whole, encoders.open_up, losses.cross_entropy):
+            nodes.rewrite_each(module.graph, rewrite)
+        module.recompile()
+    return module
+
+
+def fuse(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    """Fuses operators in a functional ATen graph: one for inference, or both passes together."""
+    return module

@@ -1,0 +1,141 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.pytorch.regions.fusion.comparing import fused, leaf
+
+
+def heads(queries=19, keys=19, key_heads=4, dtype=torch.float32):
+    hidden = torch.ones(queries, keys).triu(keys - queries + 1).bool()
+    shapes = ((4, queries), (key_heads, keys), (key_heads, keys))
+    return [*(leaf(2, *each, 8, dtype=dtype) for each in shapes), hidden]
+
+
+def repeated(x):
+    batch, count, keys, width = x.shape
+    return x[:, :, None].expand(batch, count, 2, keys, width).reshape(batch, 2 * count, keys, width)
+
+
+def course(q, k, v, hidden):
+    scores = q @ k.mT / math.sqrt(q.size(-1))
+    return (scores.masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def grouped(q, k, v, hidden):
+    scores = torch.matmul(q, repeated(k).transpose(2, 3)) * 0.3 + hidden.to(q.dtype) * -1e4
+    weights = F.dropout(F.softmax(scores, dim=-1, dtype=torch.float32).to(q.dtype), 0.0)
+    return torch.matmul(weights, repeated(v)).transpose(1, 2).contiguous()
+
+
+def in_place(q, k, v, hidden):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).permute(0, 2, 1))
+    scores.masked_fill_(hidden, -1e9)
+    scores /= 3
+    return F.dropout(torch.softmax(scores, 2), 0.25).bmm(v.flatten(0, 1))
+
+
+def summed(q, k, v, hidden):
+    scores = 0.5 * torch.einsum("bihd,bjhd->bhij", q.transpose(1, 2), k.transpose(1, 2))
+    weights = (torch.where(~hidden, scores, -1e4) + torch.linspace(0, 1, 19).to(q.dtype)).softmax(dim=-1)
+    return torch.einsum("...ij,...jd->...id", weights, v)
+
+
+def learned_scale(q, k, v, hidden):
+    scores = torch.einsum("bhid,bhjd->bhij", q, k) * q[0, :, :1, :1].sigmoid()
+    return torch.einsum("bhij,bhjd->bihd", scores.softmax(3), v)
+
+
+def whole(q, k, v, hidden):
+    return F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), ~hidden)
+
+
+@pytest.mark.parametrize("spelling", [in_place, summed, learned_scale])
+def test_spellings_become_one_kernel_in_each_pass(spelling):
+    counts = fused(spelling, heads())
+    assert counts["uncliff.attention"] == counts["uncliff.attention_backward"] == 1 and not counts["aten.bmm"]
+
+
+def test_one_trace_serves_other_sizes_and_writes_the_layout_of_the_next_step():
+    counts = fused(course, heads(19, 23), heads(35, 120), heads(3, 9), dynamic=True)
+    assert counts["uncliff.attention"] == 1 and not counts["aten.clone"]
+
+
+@pytest.mark.parametrize(("spelling", "dtype"), [(grouped, torch.float16), (whole, torch.float32)])
+def test_repeated_heads_are_not_copied(spelling, dtype):
+    counts = fused(spelling, heads(3, 30, 2, dtype))
+    assert counts["uncliff.attention"] == 1 and not counts["aten.clone"]
+
+
+@pytest.mark.parametrize("spelling", [course, in_place, whole])
+def test_a_query_that_sees_nothing_gives_what_stock_does(spelling):
+    inputs = heads(key_heads=2 if spelling is whole else 4)
+    inputs[3][2] = True
+    assert fused(spelling, inputs)["uncliff.attention"]
+
+
+def returns_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def changes_an_input(q, k, v):
+    q = q.clone()
+    scores = q @ k.mT
+    q.mul_(2)
+    return scores.softmax(-1) @ v + q
+
+
+def draws_in_between(q, k, v):
+    return F.dropout((q @ k.mT).softmax(-1), 0.5) @ F.dropout(v, 0.5)
+
+
+def accumulates_in_the_mask(q, k, v):
+    mask = torch.zeros(2, 4, 19, 19, dtype=q.dtype)
+    return mask.add_(q @ k.mT).softmax(-1) @ v, mask
+
+
+NEAR_MISSES = [
+    returns_weights,
+    changes_an_input,
+    draws_in_between,
+    accumulates_in_the_mask,
+    lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+    lambda q, k, v: torch.einsum("bhij,bhid->bhjd", (q @ k.mT).softmax(-1), v),
+    lambda q, k, v: (q @ k.mT * k[:, :, None, :, 0]).softmax(-1) @ v,
+]
+
+
+def test_near_misses_are_left_alone():
+    def all_of_them(*inputs):
+        return [each(*inputs) for each in NEAR_MISSES]
+
+    with torch.no_grad():
+        assert not fused(all_of_them, heads()[:3])["uncliff.attention"]
+
+
+def test_a_bias_that_learns_is_left_alone():
+    counts = fused(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, [*heads()[:3], leaf(19, 19)])
+    assert not counts["uncliff.attention"]
+
+
+class Padded(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options)
+
+    def forward(self, x, padding):
+        return self.layer(x, src_key_padding_mask=padding)
+
+
+@pytest.mark.parametrize(
+    ("training", "options"), [(True, {}), (False, {"norm_first": True, "activation": "gelu"})]
+)
+def test_an_encoder_layer_uses_our_attention(training, options):
+    with torch.set_grad_enabled(training):
+        padding = torch.arange(11) >= torch.tensor([[11], [4]])
+        counts = fused(Padded(**options).train(training), [leaf(2, 11, 16), padding])
+    assert counts["uncliff.attention"] == 1
