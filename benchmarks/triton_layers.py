@@ -55,5 +55,7 @@ LAYERS = {
     "grouped": Layer((64, 256, 28, 28), (256, 8, 3, 3), padding=1, groups=32),
     "dilated": Layer((8, 128, 8000), (128, 128, 7), padding=15, dilation=5),
     "video": Layer((1, 96, 5, 48, 48), (96, 96, 3, 3, 3), padding=1),
+    "decoder": Layer((1, 256, 1024, 1024), (128, 256, 3, 3), padding=1),
+    "causal-decoder": Layer((1, 128, 35, 722, 1282), (128, 128, 3, 3, 3)),
     "vocoder": Layer((8, 256, 800), (256, 128, 16), stride=8, padding=4, transposed=True),
 }

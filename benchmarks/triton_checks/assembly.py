@@ -196,14 +196,16 @@ def compile_call(call: Call, chip: Chip) -> list[Assembly]:
         count = len(gpu.launches)
         call()
         first, second = gpu.launches[:count], gpu.launches[count:]
-        if list(map(_described, first)) != list(map(_described, second)):
+        # A first call may also launch a kernel for other sizes.
+        if not second or any(each not in map(_described, first) for each in map(_described, second)):
             raise AssertionError("the second call, which skips Triton's dispatch, launched something else")
         compiled = {
             each.hash: each
             for function, _, _ in first
             for each in function.device_caches[chip.architecture][0].values()
         }
-        return [_read(compiled[key], arguments[-1], chip) for _, key, arguments in second]
+        constants = {key: arguments[-1] for _, key, arguments in first}
+        return [_read(compiled[key], each, chip) for key, each in constants.items()]
 
 
 def _described(launch) -> list[object]:

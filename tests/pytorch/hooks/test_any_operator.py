@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.hooks import dispatch, routable
 from uncliff.pytorch.hooks.observer import observe
+from uncliff.pytorch.hooks.overriding import can_hook
+from uncliff.pytorch.hooks.routable import is_routed
 from uncliff.pytorch.hooks.schema import OPAQUE, schema_of
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.tensors import describe
@@ -188,3 +190,18 @@ def test_a_number_that_stock_passes_on_as_a_tensor_keeps_its_value():
         torch.testing.assert_close(compute(), expected, rtol=0, atol=0)
     finally:
         dispatch.set_policy(None)
+
+
+def test_the_norms_of_a_gpu_build_reach_a_policy():
+    image, vector, reserve = (
+        torch.empty(2, 3, 4, device="meta"),
+        torch.empty(3, device="meta"),
+        torch.empty(0),
+    )
+    assert is_routed(schema_of("native_batch_norm"), (image, *[vector] * 4, True, 0.1, 1e-5), {})
+    assert is_routed(schema_of("cudnn_batch_norm_backward"), (image, image, *[vector] * 5, 1e-5, reserve), {})
+    if hasattr(torch.ops.aten, "_fused_rms_norm_backward") and not torch.backends.cuda.is_built():
+        assert not can_hook("aten::_fused_rms_norm")
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("_fused_rms_norm", lambda *arguments: None, "CUDA")
+            assert can_hook("aten::_fused_rms_norm")

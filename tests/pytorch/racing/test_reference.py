@@ -4,8 +4,10 @@ import math
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.pytorch.candidates.cases import Case, Draw, generated_cases
+from uncliff.operators.problem import CONVOLUTION, INPUT_GRADIENT
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.racing import reference
 from uncliff.pytorch.racing.reference import Reference
@@ -26,6 +28,17 @@ def test_samples_match_the_whole_float64_answer(monkeypatch: pytest.MonkeyPatch,
         assert measure.error(case.exact) < 1e-9, case.problem
         if case.exact[0] is not None and case.exact[0].numel():
             assert measure.error((case.exact[0] * 1.5 + 1, *case.exact[1:])) > 0.1, case.problem
+
+
+def test_a_huge_image_on_a_gpu_is_checked_at_its_far_corner(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(reference.convolution, "MOST_POSITIONS", 16)
+    cut = 0
+    for case in generated_cases():
+        if case.problem.operator in (CONVOLUTION, INPUT_GRADIENT) and case.exact[0].numel():
+            measure = Reference(replace(case.problem, device="cuda:0"), case.operands)
+            assert measure.error(case.exact) < 1e-9 and measure.samples[0].values.numel(), case.problem
+            cut += measure.samples[0].values.shape[2:] != case.exact[0].shape[2:]
+    assert cut >= 10
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

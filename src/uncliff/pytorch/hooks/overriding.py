@@ -59,7 +59,9 @@ def can_hook(name: str) -> bool:
     qualified, _, overload = name.partition(".")
     try:
         has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-        if has_kernel("CompositeImplicitAutograd") or (
+        # RMS normalisation is a composition on the CPU, and has a kernel on a GPU.
+        fused = name == "aten::_fused_rms_norm" and has_kernel("CUDA")
+        if (has_kernel("CompositeImplicitAutograd") and not fused) or (
             has_kernel("BackendSelect") and name not in _overridden
         ):
             return False

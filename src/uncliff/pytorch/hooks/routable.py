@@ -25,13 +25,14 @@ from uncliff.pytorch.hooks.overriding import can_hook
 from uncliff.pytorch.hooks.schema import OPAQUE, Schema, schema_of
 from uncliff.pytorch.tensors import TensorOperands
 
-_HEAVY_ON_THE_CPU = (BATCH_NORM, BATCH_NORM_BACKWARD, DROPOUT_MASK)
 HEAVY_OPERATORS = (
     *CONVOLUTIONS,
     *MATRIX_PRODUCTS,
     *COMPOSITE_OPERATORS,
     *(MPS_LINEARS if "mps" in GPU_KINDS else ()),
-    *_HEAVY_ON_THE_CPU,
+    BATCH_NORM,
+    BATCH_NORM_BACKWARD,
+    DROPOUT_MASK,
     "baddbmm",
     *ONEDNN_LAYERS,
     FUSED_ATTENTION,
@@ -74,13 +75,15 @@ def are_plain_tensors(operands: TensorOperands) -> bool:
 def is_routed(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Says whether a policy is asked about this call of plain tensors, once its operator is hooked."""
     operands, name = schema.operands(args, kwargs), schema.name
+    if name == "cudnn_batch_norm_backward":  # Its last operand is usually empty, and only cuDNN reads it.
+        operands = operands[:-1]
     if not are_plain_tensors(operands) or OPAQUE in schema.options(args, kwargs).values():
         return False
     if name not in HEAVY_NAMES:
         return not schema.is_random and schema.has_plain_result(operands) and "out" not in kwargs
     if name in MPS_LINEARS and not args[0].is_mps:  # Elsewhere it becomes a product.
         return False
-    return bool(args[0].is_floating_point() and (args[0].is_cpu or name not in _HEAVY_ON_THE_CPU))
+    return bool(args[0].is_floating_point() and (args[0].is_cpu or name != DROPOUT_MASK))
 
 
 def heavy_route_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -24,15 +24,28 @@ from tests.pytorch.kernels.triton.device import (
     on_device,
     strict_device,  # noqa: F401
 )
-from tests.pytorch.kernels.triton.layers import CHOSEN, random_layer
+from tests.pytorch.kernels.triton.layers import BRAIN, CHOSEN, FIRST, HALF, Chosen, random_layer
 from uncliff.model.machine import Machine
 from uncliff.operators.problem import CONVOLUTION, WEIGHT_GRADIENT
 from uncliff.pytorch.devices import device_name, framework_build
-from uncliff.pytorch.kernels.triton import DEPTHWISE_NAMES, GEMM_NAMES, Chip, convolution_kernel
+from uncliff.pytorch.kernels.triton import (
+    DEPTHWISE_NAMES,
+    GEMM_NAMES,
+    Chip,
+    configurations,
+    convolution_kernel,
+    slabs,
+)
 from uncliff.pytorch.kernels.triton.convolution import TritonKernel
+from uncliff.pytorch.kernels.triton.layer import Layer
 from uncliff.pytorch.tensors import as_tuple, describe
 
 pytestmark = QUIET
+
+
+@pytest.fixture(autouse=True)
+def no_layer_has_run(monkeypatch):
+    monkeypatch.setattr(configurations, "fitted_widths", {})
 
 
 def kernel_for(case, name, chip=CHIPS[0]):
@@ -183,6 +196,33 @@ def test_random_layers(seed, depthwise):
         kernel = kernel.with_outputs((wanted,))
         assert kernel.result == wanted
         assert_correct(kernel, case, offset=rng.choice((0, 0, 1)))
+
+
+def cut_into_slabs(patch, case, count):
+    """Makes the layer too large for one launch, by about this factor."""
+    whole, fits = kernel_for(case, "gemm-64x64").layer, Layer.fits_32_bits
+    largest = max(side.positions * side.channels for side in (whole.source, whole.target))
+    patch.setattr(slabs, "SLAB_BYTES", largest * case.tensors[0].element_size() // count)
+    patch.setattr(Layer, "fits_32_bits", lambda self: self != whole and fits(self))
+
+
+@pytest.mark.parametrize("name", ["causal-video", "mobile", "dilated", "vocoder", "resnet-down"])
+def test_a_large_layer_runs_in_slabs(name, monkeypatch):
+    layer = CHOSEN.get(name) or Chosen("gemm-64x64", BRAIN, FIRST, (3, 4), 1, (5, 12, 4), (3, 3, 3))
+    for case in layer._replace(batch=1 + (name == "vocoder")).cases():
+        with monkeypatch.context() as patch:
+            cut_into_slabs(patch, case, 3 if name == "vocoder" else 1.4)
+            kernel = kernel_for(case, layer.configuration)
+            assert kernel.routine.__module__ == slabs.__name__
+            assert_correct(kernel, case)
+
+
+def test_a_second_width_runs_on_the_kernel_for_any_width():
+    layer = Chosen("depthwise-row8", HALF, FIRST, (2, 2), 2, (7,), (3,), padding=1, batch=1)
+    for width in (7, 16):
+        for case in layer._replace(size=(width,)).cases():
+            assert_correct(kernel_for(case, layer.configuration), case)
+    assert len(configurations.fitted_widths) == 3
 
 
 def test_tf32_rounds_to_nearest_and_keeps_nan(monkeypatch):

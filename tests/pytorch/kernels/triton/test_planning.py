@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import itertools
+import math
 
 import pytest
 import torch
@@ -13,11 +14,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from benchmarks.triton_layers import LAYERS, Layer, dense
-from uncliff.operators.problem import FLOAT_DTYPES, Operand
+from benchmarks.triton_sums import CALLS, passes_of
+from uncliff.operators.problem import FLOAT_DTYPES
 from uncliff.pytorch.candidates.registry import candidates_for
 from uncliff.pytorch.kernels import triton as kernels
-from uncliff.pytorch.kernels.triton import arithmetic, chips, launch
+from uncliff.pytorch.kernels.triton import arithmetic, chips, configurations, launch, slabs
 from uncliff.pytorch.kernels.triton.chips import Chip
+from uncliff.pytorch.kernels.triton.layer import Walk
 
 NAMES = (*kernels.DEPTHWISE_NAMES, *kernels.GEMM_NAMES)
 MI250X, RADEON, A100 = Chip("gfx90a", 110), Chip("gfx1100", 48), Chip("sm_80", 108)
@@ -60,15 +63,13 @@ def test_a_contiguous_layer_races_in_place_and_on_a_copy():
     "layer",
     [
         Layer((0, 8, 9, 9), (8, 1, 3, 3), groups=8),
-        Layer((64, 128, 600, 600), (128, 1, 7, 7), groups=128),
-        Layer((64, 1, 400_000), (512, 1, 10), stride=5),
         Layer((2, 8, 100_000), (8, 8, 3), stride=40_000),
         Layer((2, 8, 2, 2), (8, 8, 3, 3)),
         Layer((2, 8, 9, 9), (8, 4, 3, 3)),
         Layer((2, 9, 9, 9), (8, 3, 3, 3), groups=3),
         Layer((2, 8, 4, 4, 4, 4), (8, 8, 1, 1, 1, 1)),
     ],
-    ids=["empty", "large input", "large output", "large stride", "too small", "channels", "groups", "4-D"],
+    ids=["empty", "large stride", "too small", "channels", "groups", "4-D"],
 )
 def test_layers_that_stay_on_stock(layer):
     assert [accepting(problem) for problem in layer.passes("float16", False).values()] == [[], [], []]
@@ -79,7 +80,6 @@ def test_operands_that_stay_on_stock():
     input, weight, bias = passes["forward"].operands
     assert accepting(passes["forward"])
     for operands in (
-        (Operand("float16", input.shape, (2**31, 81, 9, 1)), weight, bias),
         (input, weight, dense("float16", (7, 1), False)),
         (input, replace(weight, dtype="float32"), bias),
         tuple(replace(each, dtype="float64") for each in (input, weight, bias)),
@@ -88,19 +88,121 @@ def test_operands_that_stay_on_stock():
     assert not accepting(replace(passes["input"], operands=(input, input, weight)))
 
 
+def compiled(calls, chip):
+    from benchmarks.triton_checks.assembly import compilations
+
+    configurations.fitted_widths.clear()
+    return compilations(calls, chip)
+
+
+IMAGES = [(2, 56, 56), (1, 17, 31), (3, 14, 14), (1, 28, 20), (64, 7, 7), (2, 600, 2)]
+VIDEOS = [(1, 4, 16, 16), (2, 1, 9, 7), (1, 5, 30, 52)]
+
+
 @needs_triton
-@pytest.mark.parametrize("name", ["depthwise-sweep4", "depthwise-row8", "gemm-64x64"])
-def test_other_batches_and_images_share_a_compiled_kernel(name):
-    from benchmarks.triton_checks.assembly import call_of, compilations
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("name", "weight", "sizes"),
+    [
+        ("depthwise-sweep8", (64, 1, 7, 7), IMAGES),
+        ("depthwise-row8", (64, 1, 3, 3), IMAGES[2:]),
+        ("depthwise-row16", (64, 1, 31), [(1, 501), (4, 512), (2, 30)]),
+        ("gemm-64x64", (32, 64, 3, 3), IMAGES),
+        ("gemm-128x64-staged", (32, 64, 3, 3), IMAGES),
+        ("gemm-128x64-staged", (32, 64, 1, 3, 3), VIDEOS),
+    ],
+)
+def test_a_new_size_compiles_no_convolution_kernel(name, weight, sizes, channels_last):
+    from benchmarks.triton_checks.assembly import call_of
 
-    def count(*shapes):
-        layers = (Layer(shape, (shape[1], 1, 3, 3), groups=shape[1]) for shape in shapes)
-        problems = (each for layer in layers for each in layer.passes("float16", True).values())
-        return compilations((call_of(kernels.convolution_kernel(p, name, A100), p) for p in problems), A100)
+    def calls(sizes, channels=64):
+        for batch, *size in sizes:
+            groups = channels if weight[1] == 1 else 1
+            shape = (channels, 1) if groups > 1 else (32, channels)
+            layer = Layer(
+                (batch, channels, *size), (*shape, *weight[2:]), padding=weight[2] // 2, groups=groups
+            )
+            for problem in layer.passes("float16", channels_last).values():
+                configuration = name.removesuffix("-staged") if channels_last else name
+                yield call_of(kernels.convolution_kernel(problem, configuration, RADEON), problem)
 
-    first = count((1, 64, 16, 18))
-    assert count((1, 64, 16, 18), (3, 64, 17, 31), (32, 64, 9, 64)) == first
-    assert count((1, 64, 16, 18), (1, 96, 16, 18)).total() > first.total() > 0
+    first = compiled(calls(sizes[:1]), RADEON)
+    assert compiled(calls(sizes), RADEON) == first
+    assert (
+        compiled(itertools.chain(calls(sizes[:1]), calls(sizes[:1], 96)), RADEON).total() > first.total() > 0
+    )
+
+
+@needs_triton
+@pytest.mark.parametrize("name", CALLS)
+def test_a_new_size_compiles_no_norm_or_gradient_kernel(name):
+    from benchmarks.triton_checks.sums import call_for
+
+    def calls(shapes, dtype="bfloat16"):
+        return [
+            call_for(each, "gfx1100") for shape in shapes for each in passes_of(name, dtype, shape).values()
+        ]
+
+    usual = CALLS[name][1]
+    fixed = 1 if "norm" in name and name != "instance-norm" else None
+    fixed = len(usual) - 1 if name.startswith("rms") else fixed
+    shapes = [
+        tuple(size if axis == fixed else new + (axis > 0) for axis, size in enumerate(usual))
+        for new in (1, 6, 15)
+    ]
+    first = compiled(calls(shapes[:1]), RADEON)
+    assert compiled(calls([*shapes, usual]), RADEON) == first
+    assert compiled(calls([usual]) + calls([usual], "float16"), RADEON).total() > first.total() > 0
+
+
+@needs_triton
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_decoder_of_over_2_to_the_31_elements_takes_little_memory_and_no_new_kernel(
+    channels_last, monkeypatch
+):
+    from benchmarks.triton_checks.assembly import call_of
+
+    def call(layer):
+        problem = layer.passes("bfloat16", channels_last)["forward"]
+        name = "gemm-128x128" if channels_last else "gemm-128x128-staged"
+        return call_of(kernels.convolution_kernel(problem, name, RADEON), problem)
+
+    large, sizes, allocate = LAYERS["causal-decoder"], [], torch.Tensor.new_empty
+    assert math.prod(large.input) > 2**31
+    small = compiled([call(large._replace(input=(1, 128, 3, 20, 20)))], RADEON)
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda self, size: sizes.append(size) or allocate(self, size)
+    )
+    assert compiled([call(large._replace(input=(1, 128, 3, 20, 20))), call(large)], RADEON) == small
+    assert 2**26 < max(sizes) <= 2**27
+    assert sum(sizes) < 1.15 * (2 if channels_last else 3) * math.prod(large.input)  # Slabs overlap little.
+
+
+@given(
+    st.booleans(),
+    st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 7), st.integers(1, 3)),
+    st.integers(1, 12),
+    st.integers(0, 20),
+    st.integers(1, 6),
+)
+def test_a_slab_has_exactly_the_terms_of_its_targets(backward, geometry, sources, start, count):
+    taps, stride, padding, dilation = geometry
+
+    def terms(target, sources, shift=0):
+        pairs = itertools.product(range(sources), range(taps))
+        if backward:
+            return {
+                (at + shift, tap) for at, tap in pairs if at * stride - padding + tap * dilation == target
+            }
+        return {(at + shift, tap) for at, tap in pairs if target * stride - padding + tap * dilation == at}
+
+    cut = slabs._cut(Walk.of(backward, *geometry), sources, start, start + count)
+    assert (
+        cut.target[cut.spoilt :] == range(start, start + count)
+        and 0 <= cut.source[0] <= cut.source[-1] < sources
+    )
+    for target in range(start, start + count):
+        assert terms(target - cut.target[0], len(cut.source), cut.source[0]) == terms(target, sources)
 
 
 @given(st.integers(-(2**31), 2**31 - 1), st.integers(-(2**60), 2**60))

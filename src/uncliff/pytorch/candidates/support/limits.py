@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 16 << 20
 _MOST_ELEMENTS = 2**31 - 1
 
 
-def is_ordinary(problem: Problem) -> bool:
+def is_ordinary(problem: Problem, *, any_size: bool = False) -> bool:
     """Tells whether a problem has one floating dtype, is not empty, and fits some libraries' 32-bit indices."""
     operands = [operand for operand in problem.operands if operand is not None]
     if not operands or any(operand.dtype != operands[0].dtype for operand in operands):
@@ -25,7 +25,7 @@ def is_ordinary(problem: Problem) -> bool:
         sizes.append(math.prod(layer.out_shape))
     elif problem.operator in MATRIX_PRODUCTS:
         sizes.append(math.prod(operands[-2].shape[:-1]) * operands[-1].shape[-1])
-    return operands[0].dtype in FLOAT_DTYPES and all(0 < size <= _MOST_ELEMENTS for size in sizes)
+    return operands[0].dtype in FLOAT_DTYPES and min(sizes) > 0 and (any_size or max(sizes) <= _MOST_ELEMENTS)
 
 
 def stock_is_unsafe(problem: Problem, channels_last: bool) -> bool:

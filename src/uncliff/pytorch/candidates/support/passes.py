@@ -40,9 +40,9 @@ class ConvolutionPass:
     workspace_bytes: int
 
     @staticmethod
-    def of(problem: Problem) -> ConvolutionPass | None:
+    def of(problem: Problem, *, any_size: bool = False) -> ConvolutionPass | None:
         layer = Convolution.of(problem)
-        if layer is None or not is_ordinary(problem) or min(layer.padding) < 0:
+        if layer is None or not is_ordinary(problem, any_size=any_size) or min(layer.padding) < 0:
             return None
         sides = [(layer.in_channels, layer.in_size), (layer.out_channels, layer.out_size)]
         if layer.transposed:

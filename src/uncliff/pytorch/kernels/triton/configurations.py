@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor
 
+from uncliff.operators.problem import item_bytes
 from uncliff.pytorch.kernels.triton.arithmetic import tile_family, usual_arithmetic
+from uncliff.pytorch.kernels.triton.borders import with_exact_borders
 from uncliff.pytorch.kernels.triton.chips import Chip
 from uncliff.pytorch.kernels.triton.depthwise import plan_depthwise
 from uncliff.pytorch.kernels.triton.depthwise_weights import plan_depthwise_weights
@@ -15,7 +19,9 @@ from uncliff.pytorch.kernels.triton.gemm_weights import fit_gemm_weights, plan_g
 from uncliff.pytorch.kernels.triton.launch import Routine, TooLargeError
 from uncliff.pytorch.kernels.triton.layer import Layer, blocks
 from uncliff.pytorch.kernels.triton.patches import Fit, gains_from_staging, staged
+from uncliff.pytorch.kernels.triton.slabs import first_slab, in_slabs
 from uncliff.pytorch.kernels.triton.tiles import DEPTHWISE_TILES, GEMM_TILES
+from uncliff.pytorch.kernels.triton.windows import columns_for
 
 _STAGED = "-staged"
 _DEPTHWISE = {f"depthwise-{tile.name}": tile for tile in DEPTHWISE_TILES}
@@ -24,18 +30,57 @@ _LONG_ROW = 15  # Taps, from which a wider piece pays for its registers.
 _SMALL_FILTER = 9  # Taps, up to which the caches can make up for reading each row several times.
 _LARGE_MULTIPLIER = 16  # From which a depthwise layer fills a matrix instruction's columns.
 
+MOST_STAGED_BYTES = 2**30  # A larger copy is made slab by slab.
 DEPTHWISE_NAMES = tuple(_DEPTHWISE)
 GEMM_NAMES = tuple(name + suffix for suffix in ("", _STAGED) for name in _GEMM)
 
 
+# For each depthwise layer that has run: what its kernel assumes of the width, which is the first that it met.
+fitted_widths: dict[Hashable, Hashable] = {}
+
+
 def plan(layer: Layer, name: str, chip: Chip) -> Routine | None:
+    staged_bytes = sum(side.positions * side.channels for side in layer.sides_read) * item_bytes(layer.dtype)
+    if layer.fits_32_bits() and not (name.endswith(_STAGED) and staged_bytes > MOST_STAGED_BYTES):
+        return _plan_whole(layer, name, chip)
+    return in_slabs(layer, lambda slab: _plan_whole(slab, name, chip) if slab.fits_32_bits() else None)
+
+
+def _plan_whole(layer: Layer, name: str, chip: Chip) -> Routine | None:
     try:
-        if name in _DEPTHWISE:
-            planner = plan_depthwise_weights if layer.direction == "weights" else plan_depthwise
-            return planner(layer, _DEPTHWISE[name], chip) if layer.depthwise else None
-        return _plan_gemm(layer, name, chip)
+        routine = (_plan_depthwise if name in _DEPTHWISE else _plan_gemm)(layer, name, chip)
+        return routine and with_exact_borders(routine, layer, chip)
     except TooLargeError:
         return None
+
+
+def _plan_depthwise(layer: Layer, name: str, chip: Chip) -> Routine | None:
+    """Plans a kernel that is fitted to the width, and one for any width. A layer's first call compiles both."""
+    if not layer.depthwise:
+        return None
+    tile, planner = (
+        _DEPTHWISE[name],
+        plan_depthwise_weights if layer.direction == "weights" else plan_depthwise,
+    )
+
+    def assumed(layer: Layer) -> Hashable:
+        layouts = (side.layout(layer.dtype, wide_rows=True) for side in (layer.source, layer.target))
+        return *layouts, columns_for(layer, tile.columns)
+
+    fitted, own, least = planner(layer, tile, chip), assumed(layer), assumed(layer.for_any_width)
+    general = fitted if own == least else planner(layer.for_any_width, tile, chip)
+    if fitted is None or general is None:
+        return general or fitted
+    key = (name, chip, layer.direction, layer.walks, layer.weight, layer.sums_bias, layer.bias_stride, least)
+
+    def run(*tensors: Any) -> None:
+        if key not in fitted_widths:
+            fitted_widths[key] = own
+            if general is not fitted:
+                general(*tensors)
+        (fitted if fitted_widths[key] == own else general)(*tensors)
+
+    return run
 
 
 def _plan_gemm(layer: Layer, name: str, chip: Chip) -> Routine | None:
@@ -62,6 +107,7 @@ def _can_stage(layer: Layer) -> bool:
 
 def shortlist(layer: Layer, chip: Chip) -> list[str]:
     """Names the kernels worth racing: at most three of a kind, since each costs a compilation."""
+    layer = layer if layer.fits_32_bits() else first_slab(layer)
     names = _depthwise_shortlist(layer, chip) if layer.depthwise else []
     if names and layer.weight.shape[0] // layer.groups < _LARGE_MULTIPLIER:
         return names

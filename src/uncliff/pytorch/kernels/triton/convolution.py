@@ -12,7 +12,6 @@ from uncliff.operators.problem import CONVOLUTION, Operand, Problem
 from uncliff.pytorch.candidates.support.passes import ConvolutionPass
 from uncliff.pytorch.candidates.support.strides import channel_order, strides_in_order
 from uncliff.pytorch.kernels.triton import configurations
-from uncliff.pytorch.kernels.triton.borders import with_exact_borders
 from uncliff.pytorch.kernels.triton.chips import Chip
 from uncliff.pytorch.kernels.triton.launch import Routine, on_device_of
 from uncliff.pytorch.kernels.triton.layer import Activation, Layer, Walk
@@ -61,9 +60,7 @@ def convolution_kernel(
     if (described := _describe(problem, result)) is None:
         return None
     routine = configurations.plan(described[0], name, chip)
-    return routine and TritonKernel(
-        problem, name, chip, *described, with_exact_borders(routine, described[0], chip)
-    )
+    return routine and TritonKernel(problem, name, chip, *described, routine)
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,7 +70,7 @@ def shortlist(problem: Problem, chip: Chip) -> list[str]:
 
 
 def _describe(problem: Problem, result: Operand | None) -> tuple[Layer, Operand] | None:
-    found = ConvolutionPass.of(problem)
+    found = ConvolutionPass.of(problem, any_size=True)
     if found is None or not 1 <= found.rank <= 3 or not _shapes_agree(problem, found):
         return None
     result = result or _usual_result(problem, found)
@@ -89,11 +86,13 @@ def _describe(problem: Problem, result: Operand | None) -> tuple[Layer, Operand]
     backward = found.direction == "backward"
     geometry = zip(found.kernel, found.stride, found.padding, found.dilation, strict=True)
     walks = {axis: Walk.of(backward, *each) for axis, each in enumerate(geometry, start=2)}
-    # A 1-D layer is often written as a 2-D one with a width of one.
+    # A 1-D layer is often written as a 2-D one with a width of one. A video may have one frame, or more.
     used = [
         axis
         for axis in walks
-        if max(source.shape[axis], target.shape[axis], weight.shape[axis]) > 1 or walks[axis].padding
+        if max(source.shape[axis], target.shape[axis], weight.shape[axis]) > 1
+        or walks[axis].padding
+        or (axis, found.rank) == (2, 3)
     ]
     axes = (0, *(used or [2]))
     layer = Layer(
@@ -108,7 +107,7 @@ def _describe(problem: Problem, result: Operand | None) -> tuple[Layer, Operand]
         bias_stride=bias.strides[0] if bias else 0,
         sums_bias=bool(problem.options.get("bias")) and not problem.options["transposed"],
     )
-    return (layer, result) if layer.fits_32_bits() else None
+    return layer, result
 
 
 def _shapes_agree(problem: Problem, found: ConvolutionPass) -> bool:

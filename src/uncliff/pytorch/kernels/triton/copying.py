@@ -20,6 +20,7 @@ from uncliff.pytorch.kernels.triton.launch import (
     TooLargeError,
     counter,
     hidden,
+    load_unit,
     side_numbers,
 )
 from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, Activation, Layer, Layout, blocks
@@ -32,7 +33,8 @@ _LARGE_GRADIENT = 2**16  # Enough weights to fill the device without sharing out
 
 
 class _Transposition(NamedTuple):
-    source: Layout
+    source: Layout  # Where its rows are aligned.
+    unaligned: Layout
     channels: int
     block: int
 
@@ -61,16 +63,17 @@ def reordered(weight: Operand, order: Sequence[int]) -> tuple[Sizes, Preparation
 def to_channels_last(side: Activation, dtype: str, chip: Chip) -> Preparation:
     merged = _with_image_merged(side)
     layout = merged.layout(dtype, wide_rows=len(merged.sizes) == 2)
-    if not layout.rows_adjacent:
-        layout = layout._replace(unit=1)
+    widest = load_unit(dtype) if layout.rows_adjacent else 1
     image = merged.sizes[1:]
     programs = (
         side.sizes[0],
         blocks(math.prod(image), _TRANSPOSED_BLOCK),
         blocks(side.channels, _TRANSPOSED_BLOCK),
     )
-    numbers = (side_numbers(merged), counter(image), counter(programs))
-    constants = _Transposition(layout, side.channels, _TRANSPOSED_BLOCK)
+    numbers = (side_numbers(merged), counter(image), counter(programs), hidden([layout.unit]))
+    constants = _Transposition(
+        layout._replace(unit=widest), layout._replace(unit=1), side.channels, _TRANSPOSED_BLOCK
+    )
     launch = Launch(
         "copying.uncliff_to_channels_last", chip, math.prod(programs), numbers, constants, warps=4
     )
@@ -86,7 +89,7 @@ def to_channels_last(side: Activation, dtype: str, chip: Chip) -> Preparation:
 
 def _with_image_merged(side: Activation) -> Activation:
     sizes, strides = list(side.sizes), list(side.strides)
-    while len(sizes) > 2 and strides[-2] == sizes[-1] * strides[-1]:
+    while len(sizes) > 2 and (sizes[-2] == 1 or strides[-2] == sizes[-1] * strides[-1]):
         sizes[-2:], strides[-2:] = [sizes[-2] * sizes[-1]], strides[-1:]
     return replace(side, sizes=tuple(sizes), strides=tuple(strides))
 

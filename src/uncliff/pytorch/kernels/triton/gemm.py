@@ -15,7 +15,6 @@ from uncliff.pytorch.kernels.triton.patches import Fit, Patch, fitted, patch_for
 from uncliff.pytorch.kernels.triton.tiles import GemmTile
 
 _LONG_FOLD = 8
-_MANY_POSITIONS = 8192
 
 
 class _Constants(NamedTuple):
@@ -115,8 +114,8 @@ def _weight_layout(layer: Layer, chip: Chip, *, folds: bool) -> tuple[Sizes, Pre
     weight, vector = layer.weight, layer.widest_vector
     summed, produced = (0, 1) if layer.direction == "backward" else (1, 0)
     choices = {summed: math.gcd(layer.group_sources, vector)}
-    # Only NVIDIA's 16-bit instructions read a transposed tile for free. Elsewhere a long product earns a copy.
-    worth_a_copy = (chip.is_amd or layer.dtype == "float32") and layer.target.positions >= _MANY_POSITIONS
+    # Only NVIDIA's 16-bit instructions read a transposed tile for free. Elsewhere a copy is cheaper.
+    worth_a_copy = chip.is_amd or layer.dtype == "float32"
     if (not folds or layer.target.channels_adjacent) and not (worth_a_copy and choices[summed] == vector):
         choices[produced] = math.gcd(layer.group_targets, vector)
     if any(weight.strides[axis] == 1 and width == vector for axis, width in choices.items()):

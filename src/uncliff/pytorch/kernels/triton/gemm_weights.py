@@ -55,7 +55,7 @@ def plan_gemm_weights(layer: Layer, tile_name: str, chip: Chip) -> Routine:
             walks=layer.walks,
             source=layer.source.layout(layer.dtype, wide_rows=False),
             gradient=layer.target.layout(layer.dtype, wide_rows=False),
-            evenly_spaced=layer.target.evenly_spaced,
+            evenly_spaced=layer.target.channels_adjacent and layer.target.evenly_spaced,
             patch=patch,
             arithmetic=arithmetic,
             rows=fit.rows,

@@ -53,6 +53,7 @@ class Activation:
     channel_stride: int
     sizes: Sizes
     strides: Sizes
+    any_width: bool = False  # The kernel must serve other widths too, and so cannot rely on this one.
 
     @staticmethod
     def of(operand: Operand, axes: Sizes) -> Activation:
@@ -87,7 +88,7 @@ class Activation:
     def layout(self, dtype: str, *, wide_rows: bool) -> Layout:
         """Gives the layout.
 
-        `wide_rows` is for a kernel that can use aligned rows, and so is worth compiling for each alignment.
+        `wide_rows` is for a kernel that can use aligned rows.
         """
         pitch = self.strides[-1]
         compiled_in = pitch <= 1 or (self.channels_adjacent and pitch == self.channels)
@@ -101,7 +102,7 @@ class Activation:
         ]
         rows_adjacent, widest = wide_rows and pitch == 1, WIDEST_LOAD_BYTES // item_bytes(dtype)
         if rows_adjacent:
-            unit = math.gcd(widest, self.sizes[-1], *given)
+            unit = 1 if self.any_width else math.gcd(widest, self.sizes[-1], *given)
         else:
             unit = math.gcd(widest, self.channels, *given) if self.channels_adjacent else 1
         return Layout(fixed, unit, self.channels_adjacent, rows_adjacent)
@@ -149,6 +150,12 @@ class Layer:
     @property
     def widest_vector(self) -> int:
         return WIDEST_LOAD_BYTES // item_bytes(self.dtype)
+
+    @property
+    def for_any_width(self) -> Layer:
+        return replace(
+            self, source=replace(self.source, any_width=True), target=replace(self.target, any_width=True)
+        )
 
     def tap_strides(self, weight_strides: Sizes) -> Sizes:
         """Gives the weight's stride for each spatial axis."""

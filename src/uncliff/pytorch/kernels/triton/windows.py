@@ -86,7 +86,7 @@ def columns_for(layer: Layer, wanted: int) -> int:
         return max(1, wanted // walk.stride) * walk.stride
     width, sides = layer.target.sizes[-1], (layer.source, layer.target)
     unaligned = width % 2 == 1 or all(side.channels_adjacent for side in sides)
-    return 7 if wanted == 8 and width in (7, 14, 28) and unaligned else wanted
+    return 7 if wanted == 8 and width in (7, 14, 28) and unaligned and not layer.target.any_width else wanted
 
 
 def block_for(layer: Layer, columns: int, chip: Chip, fits: Callable[[int], bool]) -> Block:

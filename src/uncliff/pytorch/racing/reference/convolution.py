@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -21,13 +21,17 @@ from uncliff.operators.problem import (
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.racing.reference import sampling
 from uncliff.pytorch.racing.reference.sampling import OperandSequence, Picks, Sample, in_float64, spread
-from uncliff.pytorch.tensors import Kernel, as_tuple
+from uncliff.pytorch.tensors import Kernel, as_tuple, describe
+
+MOST_POSITIONS = 2**18
 
 
 def convolution_samples(
     problem: Problem, layer: Convolution, operands: OperandSequence
 ) -> list[Sample | None]:
     """Samples a pass. Of batch, input channels and output channels, it keeps two and sums over the third."""
+    if corner := _far_corner(problem, layer, operands):
+        return [corner]
     per_group = {"in": layer.in_channels // layer.groups, "out": layer.out_channels // layer.groups}
     # Large images give plenty of values from fewer channels.
     large = (
@@ -83,6 +87,37 @@ def convolution_samples(
     if operands[2] is not None:
         totals[0] += in_float64(operands[2], (channels("out"),)).view(-1, *[1] * layer.rank)
     return [Sample(layer.out_shape, picks("out"), totals[0])]
+
+
+def _far_corner(problem: Problem, layer: Convolution, operands: OperandSequence) -> Sample | None:
+    """Samples only the far corner of a huge image on a GPU, since all of it would take the CPU minutes."""
+    narrow = layer.in_size if layer.transposed else layer.out_size
+    if (
+        problem.device_type == "cpu"
+        or problem.operator == WEIGHT_GRADIENT
+        or math.prod(narrow) <= MOST_POSITIONS
+    ):
+        return None
+    # So many of a cut axis's first results take the cut for the image's edge.
+    spoilt = [(k - 1) * d + p for k, d, p in zip(layer.kernel, layer.dilation, layer.padding, strict=True)]
+    side = int((MOST_POSITIONS / 16) ** (1 / layer.rank))
+    moves = [max(0, size - max(side, 3 * each + 1)) for size, each in zip(narrow, spoilt, strict=True)]
+    if not any(moves):
+        return None
+    wide = [move * stride for move, stride in zip(moves, layer.stride, strict=True)]
+    of_input, of_output = (moves, wide) if layer.transposed else (wide, moves)
+    forward, parts = problem.operator == CONVOLUTION, list(operands)
+    for place, starts in enumerate([of_input] if forward else [of_output, of_input]):
+        corner: tuple[Any, ...] = (..., *(slice(start, None) for start in starts))
+        parts[place] = cast(Tensor, operands[place])[corner]
+    smaller = replace(problem, operands=tuple(map(describe, parts)))
+    sample = convolution_samples(smaller, cast(Convolution, Convolution.of(smaller)), parts)[0]
+    assert sample is not None
+    starts, shape = (of_output, layer.out_shape) if forward else (of_input, layer.input.shape)
+    skipped = [each if start else 0 for each, start in zip(spoilt, starts, strict=True)]
+    kept: tuple[Any, ...] = (..., *(slice(each, None) for each in skipped))
+    ranges = (range(a + b, size) for a, b, size in zip(starts, skipped, shape[2:], strict=True))
+    return Sample(shape, (*sample.picks[:2], *ranges), sample.values[kept])
 
 
 def _tap_by_tap(problem: Problem, layer: Convolution, groups: int) -> Kernel:

@@ -45,7 +45,9 @@ def fits_in_float64(problem: Problem) -> bool:
 
 def sliced_samples(problem: Problem, operands: OperandSequence) -> Samples:
     """Samples each floating-point output along the axes that it has, and sums it over the others."""
-    axes = independent_axes(problem) if all(each.elements for each in problem.operands if each) else []
+    # cuDNN's empty workspace of bytes is no data.
+    has_data = all(each.elements for each in problem.operands if each and each.dtype != "uint8")
+    axes = independent_axes(problem) if has_data else []
     samples = _evaluate(problem, operands, axes, _picks(problem, axes, axes))
     by_kept: dict[tuple[int, ...], Samples] = {}
     for index, sample in enumerate(samples):

@@ -8,9 +8,17 @@ from uncliff.pytorch.kernels.triton.device.indexing import constants, digits, re
 
 
 @triton.jit
-def uncliff_to_channels_last(source, target, source_side, counter, programs, L: tl.constexpr):
+def uncliff_to_channels_last(source, target, source_side, counter, programs, unit, L: tl.constexpr):
     """Copies a tensor to channels-last. `counter` covers the positions of one batch item."""
-    strides, extents = strides_of(source_side[1], L.source), revealed(counter)
+    if L.source.unit > 1 and revealed(unit)[0] == L.source.unit:
+        _transpose(source, target, source_side, counter, programs, L.source, L)
+    else:
+        _transpose(source, target, source_side, counter, programs, L.unaligned, L)
+
+
+@triton.jit
+def _transpose(source, target, source_side, counter, programs, LAYOUT: tl.constexpr, L: tl.constexpr):
+    strides, extents = strides_of(source_side[1], LAYOUT), revealed(counter)
     item, position_block, channel_block = unravel(tl.program_id(0), revealed(programs))[0]
     position = position_block * L.block + tl.arange(0, L.block)
     channel = channel_block * L.block + tl.arange(0, L.block)
@@ -19,7 +27,7 @@ def uncliff_to_channels_last(source, target, source_side, counter, programs, L: 
     for axis in tl.static_range(len(coordinates)):
         offset += coordinates[axis] * strides[axis + 1]
         count *= extents[3 * axis]
-    count = count // L.source.unit * L.source.unit
+    count = count // LAYOUT.unit * LAYOUT.unit
     mask = (channel < L.channels)[:, None] & (position < count)[None, :]
     tile = tl.load(source + (channel[:, None] * strides[len(coordinates) + 1] + offset[None, :]), mask)
     tl.store(target + (channel[:, None] + ((item * count + position) * L.channels)[None, :]), tile, mask)
