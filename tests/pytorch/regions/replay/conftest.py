@@ -1,0 +1,1 @@
+from tests.pytorch.kernels.cpu.conftest import instruction_set, native_kernels  # noqa: F401
