@@ -2,6 +2,7 @@
 #define _DEFAULT_SOURCE
 #include "platform.h"
 #include "pool.h"
+#include "processor.h"
 
 #ifdef ON_X86
 #ifdef _MSC_VER
@@ -12,10 +13,10 @@
 
 enum { EAX, EBX, ECX, EDX };
 
-static uint32_t cpuid(int leaf, int name) {
+static uint32_t cpuid(uint32_t leaf, int name) {
     int registers[4];
 #ifdef _MSC_VER
-    __cpuidex(registers, leaf, 0);
+    __cpuidex(registers, (int)leaf, 0);
 #else
     __cpuid_count(leaf, 0, registers[EAX], registers[EBX], registers[ECX], registers[EDX]);
 #endif
@@ -46,6 +47,20 @@ static bool runs_avx512(void) {
            has_all(registers_saved_by_system(), 0xe6);
 }
 #endif
+
+/* In a virtual machine cpuid takes microseconds, so answers are kept. Threads that race write the same one. */
+i64 second_cache_bytes(void) {
+    static volatile i64 known;
+    if (!known) {
+        i64 bytes = 0;
+#ifdef ON_X86
+        const uint32_t leaf = 0x80000006;
+        if (cpuid(0x80000000, EAX) >= leaf) bytes = (i64)(cpuid(leaf, ECX) >> 16) * 1024;
+#endif
+        known = bytes ? lesser(greater(bytes, 256 << 10), 2 << 20) : 512 << 10;
+    }
+    return known;
+}
 
 EXPORT i64 uncliff_interface_version(void) { return INTERFACE_VERSION; }
 

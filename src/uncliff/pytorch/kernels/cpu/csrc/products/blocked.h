@@ -4,12 +4,13 @@
  * second-level cache, and passes strips of the left factor over it. */
 #pragma once
 
+#include "processor.h"
 #include "products/contraction.h"
 #include "products/fetcher.h"
 #include "products/microkernel.h"
 #include "threads.h"
 
-#define RIGHT_BLOCK_BYTES (LANES == 16 ? 384 * 1024 : 192 * 1024)
+#define RIGHT_BLOCK_BYTES (second_cache_bytes() * 3 / 8)
 #define MAX_BLOCK_COLUMNS (LANES == 16 ? 256 : 192)
 #define MAX_BLOCK_DEPTH 640
 #define MAX_BLOCK_ROWS 1632

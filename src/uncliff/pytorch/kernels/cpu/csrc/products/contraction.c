@@ -1,7 +1,6 @@
 /* Matrix products and dense convolutions. */
 #include "products/blocked.h"
 #include "products/estimates.h"
-#include "products/streamed.h"
 
 double contraction_cycles(const Contraction *problem) { return best_method(problem).cycles; }
 
@@ -14,13 +13,15 @@ static bool streams(const Work *work) {
     return work->method == STREAMED_DOTS || work->method == STREAMED_ROWS;
 }
 
+static void stream(const Work *work, i64 thread, char *workspace) {
+    (work->method == STREAMED_DOTS ? stream_dots : stream_rows)(work, thread, workspace);
+}
+
 void contract_share(const Contraction *problem, void *const *tensors, i64 thread, i64 threads,
                     char *workspace) {
     const Work work = work_of(problem, tensors, threads);
     if (streams(&work)) {
-        StreamedJob job = plan_streamed(&work);
-        job.shares = workspace;
-        stream_chunks(&job, job.tasks * thread / threads, job.tasks * (thread + 1) / threads, 0);
+        stream(&work, thread, workspace);
     } else {
         BlockedJob job = plan_blocked(&work, false);
         const i64 tasks = job.division.tasks;
@@ -29,11 +30,25 @@ void contract_share(const Contraction *problem, void *const *tensors, i64 thread
     }
 }
 
+typedef struct {
+    Work work;
+    char *workspace;
+} StreamedJob;
+
+static void stream_shares(const void *context, i64 first, i64 end, i64 share) {
+    const StreamedJob *job = context;
+    for (i64 thread = first; thread < end; thread++)
+        stream(&job->work, thread, job->workspace + share * PRODUCT_WORKSPACE_BYTES);
+}
+
 KERNEL(contract)(const Contraction *problem, const Call *call) {
     double batch = (double)index_size(&problem->batch), rows = (double)index_size(&problem->rows);
     double columns = (double)index_size(&problem->columns), depth = (double)index_size(&problem->depth);
     if (batch * rows * columns == 0) return 0;
-    const Work work =
-        work_of(problem, call->tensors, threads_for(batch * (rows + 4) * columns * (depth + 4), call));
-    return streams(&work) ? contract_streamed(&work, call) : contract_blocked(&work, call);
+    const i64 threads = threads_for(batch * (rows + 4) * columns * (depth + 4), call);
+    const Work work = work_of(problem, call->tensors, threads);
+    if (!streams(&work)) return contract_blocked(&work, call);
+    if (threads * PRODUCT_WORKSPACE_BYTES > call->workspace_bytes) return threads * PRODUCT_WORKSPACE_BYTES;
+    run_tasks(stream_shares, &(StreamedJob){work, call->workspace}, threads, threads);
+    return 0;
 }

@@ -1,10 +1,14 @@
 /* A contraction, and where the elements of its tensors lie. */
 #pragma once
 
-#include "products/epilogue.h"
+#include "products/product.h"
 #include "vectors/indices.h"
 
 #define MAX_STREAMED_ROWS 16
+#define MAX_DOT_ROWS 256
+/* A tile of dot products. Its sums fill three quarters of the registers. */
+#define DOT_ROWS (REGISTERS == 16 ? 4 : 6)
+#define DOT_COLUMNS (REGISTERS == 16 ? 3 : 4)
 
 enum { BLOCKED, BLOCKED_PACKING_LEFT, STREAMED_DOTS, STREAMED_ROWS };
 
@@ -34,8 +38,28 @@ static Block matrix(const Work *work, int tensor, i64 batch) {
                    .dtype = dtype};
 }
 
+/* Streamed work is shared out by the batch, and then by columns. */
+typedef struct {
+    i64 ways, columns, tasks;
+} ColumnShares;
+
+static ColumnShares column_shares(const Work *work) {
+    const i64 batch = index_size(&work->problem->batch), columns = work->problem->columns.sizes[0];
+    const i64 ways = batch < 4 * work->threads ? work->threads / common_divisor(batch, work->threads) : 1;
+    ColumnShares shares = {.columns = round_up(ceil_divide(columns, ways), columns > 64 * ways ? 16 : 1)};
+    shares.ways = ceil_divide(columns, shares.columns);
+    shares.tasks = batch * shares.ways;
+    return shares;
+}
+
+#define stream_dots FOR_THIS_SET(stream_dots)
+#define stream_rows FOR_THIS_SET(stream_rows)
 #define contraction_cycles FOR_THIS_SET(uncliff_contraction_cycles)
 #define contract_share FOR_THIS_SET(contract_share)
+
+/* These do one thread's part, in PRODUCT_WORKSPACE_BYTES. The columns have one axis. */
+void stream_dots(const Work *work, i64 thread, char *workspace);
+void stream_rows(const Work *work, i64 thread, char *workspace);
 
 /* Estimates the cycles for one matrix of the batch. */
 EXPORT double contraction_cycles(const Contraction *problem);

@@ -37,14 +37,17 @@ static void consider(Estimate *best, i64 method, double cycles) {
 static void consider_streaming(Estimate *best, const Contraction *problem, double writing) {
     const i64 rows = index_size(&problem->rows), columns = index_size(&problem->columns),
               depth = index_size(&problem->depth);
-    if (problem->columns.rank > 1 || rows > MAX_STREAMED_ROWS || depth == 0 ||
+    if (problem->columns.rank > 1 || rows > MAX_DOT_ROWS || depth == 0 ||
         rows * depth > MAX_STREAMED_LEFT_FLOATS || depth > MAX_STREAMED_DEPTH)
         return;
     writing += STREAMED_TASK_CYCLES;
-    if (problem->depth.rank == 1 && problem->depth.strides[RIGHT][0] == 1)
+    if (problem->depth.rank == 1 && problem->depth.strides[RIGHT][0] == 1 &&
+        problem->columns.strides[RIGHT][0] >= 0)
         consider(best, STREAMED_DOTS,
-                 (double)rows * columns * (ceil_divide(depth, LANES) * 0.55 + 4) + writing);
-    if (problem->columns.strides[RIGHT][0] == 1) {
+                 (double)rows * columns * (ceil_divide(depth, LANES) * 0.52 + 4) + writing +
+                     (double)rows * depth *
+                         (copy_cycles(&problem->rows, &problem->depth, LEFT) + 2.0 / LANES));
+    if (problem->columns.strides[RIGHT][0] == 1 && rows <= MAX_STREAMED_ROWS) {
         /* Three vectors at a time; a lone one waits for its own sums. */
         const double per_step = columns / (3 * LANES) * (rows > 2 ? 1.8 * rows : 4) +
                                 ceil_divide(columns % (3 * LANES), LANES) * 4 * ceil_divide(rows, 4);
