@@ -199,7 +199,14 @@ def large_cases(seed: int) -> Iterator[Case]:
                 dtype=dtype,
                 layout=layout,
             )
-        for rows, depth, columns in ((1700, 20, 48), (50, 1400, 290), (20, 9000, 20), (3, 70, 6000)):
+        for rows, depth, columns in (
+            (1700, 20, 48),
+            (50, 1400, 290),
+            (20, 9000, 20),
+            (3, 70, 6000),
+            (1, 101, 900),
+            (5, 2500, 410),
+        ):
             factors = (
                 tensor(rng, (rows, depth), dtype, "contiguous"),
                 tensor(rng, (depth, columns), dtype, layout),
