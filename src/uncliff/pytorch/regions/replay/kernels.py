@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from uncliff.pytorch.kernels.cpu.fused import Launch
 from uncliff.pytorch.kernels.cpu.program.sizes import Size
 from uncliff.pytorch.kernels.cpu.program.steps import KernelStep, words_of
 from uncliff.pytorch.kernels.cpu.program.views import DTYPE_CODES, FLOATS, Buffer, Unsupported, View
@@ -119,3 +120,14 @@ def _attention(outs: Sequence[View], *arguments: Any) -> list[KernelStep]:
 def _attention_backward(outs: Sequence[View], gradient: View, *arguments: Any) -> list[KernelStep]:
     *inputs, mixed, logsumexp, dropout, causal, mask, scale = arguments
     return _attend([*inputs, mask, mixed, logsumexp, gradient, *outs], outs, dropout, causal, scale)
+
+
+def planned(launch: Launch, outs: View | Sequence[View], *arguments: Any) -> list[KernelStep | Products]:
+    """Makes the step of one of uncliff's own operators."""
+    results = [outs] if isinstance(outs, View) else outs
+    tensors = tuple(None if slot is None else [*arguments, *results][slot] for slot in launch.slots)
+    problem = words_of(launch.structure, **launch.fields)
+    writes = frozenset(each.buffer for each in results)
+    if launch.kernel == "multiply" and problem[0] == 1:
+        return [Products((problem[1:],), tensors, writes)]
+    return [KernelStep(launch.kernel, problem, tensors, writes)]

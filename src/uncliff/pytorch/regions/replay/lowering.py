@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,11 +13,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
 
+from uncliff.pytorch.kernels.cpu.fused import PLANNERS
 from uncliff.pytorch.kernels.cpu.program.sizes import Size, size_from
 from uncliff.pytorch.kernels.cpu.program.views import Buffer, Unsupported, View
 from uncliff.pytorch.regions.replay import elementwise, kernels, reductions  # noqa: F401 (they add their rules)
-from uncliff.pytorch.regions.replay.rules import RULES
+from uncliff.pytorch.regions.replay.rules import RULES, Rule
 from uncliff.pytorch.regions.strategy import Declined
 
 # Their results' places follow from the fake tensors alone.
@@ -131,7 +134,7 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         if target.namespace == "aten" and target._opname in _VIEW_NAMES and target._overloadname != "dtype":
             source: Any = node.args[0]
             return _viewed(args[0], source.meta["val"], fake)
-        if rule := RULES.get(str(target)):
+        if rule := _rule_for(node, target):
             try:
                 result = _described(fake)
                 if kwargs.get("pin_memory") or not all(
@@ -151,6 +154,15 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
 
 
 _SCALARS = (torch.SymFloat, torch.SymBool, int, float)
+
+
+def _rule_for(node: Node, target: OpOverload) -> Rule | None:
+    if target not in PLANNERS:
+        return RULES.get(str(target))
+    fakes: Any = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    launch = PLANNERS[target](*_in_schema_order(target, *fakes))
+    fields = tree_map_only(torch.SymInt, size_of, launch.fields)
+    return functools.partial(kernels.planned, launch._replace(fields=fields))
 
 
 def _viewed(source: View, fake_source: Tensor, fake: Any) -> Any:

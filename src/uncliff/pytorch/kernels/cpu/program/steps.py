@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uncliff.pytorch.kernels.cpu import library
-from uncliff.pytorch.kernels.cpu.program.sizes import Size
+from uncliff.pytorch.kernels.cpu.program.sizes import Size, Varying
 from uncliff.pytorch.kernels.cpu.program.views import Buffer, View
 
 
@@ -35,7 +35,7 @@ def _words(ctype: Any, value: Any) -> list[Size]:
     if value is None:
         return [0] * count
     if ctype is ctypes.c_int64:
-        return [value]
+        return [value if isinstance(value, Varying) else int(value)]
     if ctype is ctypes.c_double:
         return [ctypes.c_int64.from_buffer(ctypes.c_double(value)).value]
     if isinstance(value, Mapping):
