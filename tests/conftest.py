@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["UNCLIFF_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("UNCLIFF_ROUTING", "python")  # Or any test might start to build the native router.
     os.environ.pop("UNCLIFF_PLAN", None)
 
 

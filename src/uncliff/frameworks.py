@@ -49,6 +49,11 @@ if TYPE_CHECKING:
         ) -> None:
             """Races beside the script until `undo` is closed. Raises UncliffError if that needs a plan."""
 
+        # In the command's own process, without importing the framework.
+
+        def build_router(self) -> None:
+            """Builds, once for each installation, whatever makes the routing of calls cheap."""
+
         # As the main program of one of uncliff's child processes.
 
         def serve_races(self) -> None:

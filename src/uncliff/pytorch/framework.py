@@ -50,6 +50,11 @@ class _PyTorch:
             from uncliff.pytorch.policies.auto import activate_auto
         activate_auto(race_share, undo, warn)
 
+    def build_router(self) -> None:
+        from uncliff.pytorch.hooks.router_build import build
+
+        build()
+
     def serve_races(self) -> None:
         from uncliff.pytorch.racing.serve import serve
 

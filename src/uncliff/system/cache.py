@@ -18,6 +18,7 @@ from uncliff.formats.files import write_atomically
 _Value = TypeVar("_Value")
 _OUR_NAME = re.compile(
     r"(limits|races|plan|proof)-[0-9a-f]{16}\.json|races-[0-9a-f]{16}\.lock|tunableop-[0-9a-f]{16}\.csv"
+    r"|router-[0-9a-f]{16}\.(so|log|lock|partial)"
 )
 
 

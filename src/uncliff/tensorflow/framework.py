@@ -45,6 +45,9 @@ class _TensorFlow:
             'TensorFlow needs a plan, since a graph is fixed once it has run. Make one with "uncliff run SCRIPT".'
         )
 
+    def build_router(self) -> None:
+        pass
+
     def serve_races(self) -> None:
         from uncliff.tensorflow.racing.serve import serve
 

@@ -9,6 +9,7 @@ from tests.pytorch.candidates.checks import FINITE_PATTERNS, checks_for
 from uncliff.operators.problem import FUSED_ATTENTION
 from uncliff.pytorch.candidates.convolution import fft
 from uncliff.pytorch.candidates.registry import all_candidates
+from uncliff.pytorch.candidates.support.finite import is_finite
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.kernels.cpu.convolution import winograd
 from uncliff.pytorch.racing.operands import hard_operands
@@ -140,3 +141,15 @@ def test_a_later_nan_reaches_no_more_of_causal_attention_than_in_stock(name, lat
     )
     stock = stock_kernel(case.problem)(*case.operands)[0]
     assert torch.equal(run(name, case)[0].isnan(), stock.isnan())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_one_bad_value_is_found_wherever_it_lies(dtype):
+    for count, bad in zip((1, 63, 129, 200_001), (torch.inf, -torch.inf, torch.nan, torch.inf), strict=True):
+        around = torch.full((count + 2,), torch.nan, dtype=dtype)
+        for place in (0, count // 2, count - 1):
+            values = around[1:-1].fill_(-1.5)
+            values[-1] = torch.finfo(dtype).max
+            assert is_finite(values)
+            values[place] = bad
+            assert not is_finite(values)

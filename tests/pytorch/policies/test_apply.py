@@ -288,6 +288,14 @@ def test_an_unsafe_entry_applies_only_if_it_was_chosen_as_unsafe(model, plan_for
     assert "convolution" in served
 
 
+def test_an_old_entry_for_a_pass_that_became_unsafe_says_so(plan_for):
+    layer = nn.Conv2d(3, 4, 3)
+    plan = plan_for(lambda: gradients(layer), "native-winograd-weights")
+    plan.write_text(plan.read_text().replace("native-winograd-weights", "native-winograd"))
+    with pytest.warns(uncliff.UncliffWarning, match="now need --unsafe-fixes.*weights"), uncliff.apply(plan):
+        gradients(layer)
+
+
 def test_200_steps_follow_the_same_loss_curve_and_repeat_bit_for_bit(model, plan_for, served):
     def train():
         trained, generator, losses = copy.deepcopy(model), torch.Generator().manual_seed(0), []

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from uncliff.operators.copies import TRANSFER
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.hooks.dispatch import reaches_policy
 from uncliff.pytorch.hooks.observer import observe
+from uncliff.pytorch.hooks.routable import call_key
 from uncliff.pytorch.hooks.schema import Schema
 from uncliff.pytorch.tensors import Kernel, describe_any, kind_of_tensor
 
@@ -38,10 +38,9 @@ class ObservedCall:
         if not self.is_plain:
             problem = self.problem()
             return ((problem.operator, problem.operands) if problem else ()), ()
-        key: list[Any] = [self.schema.name, *self.kwargs]
         floats: list[float] = []
-        _flatten((*self.args, *self.kwargs.values()), key, floats)
-        return tuple(key), tuple(floats)
+        key = call_key((self.schema.name, *self.kwargs, *self.args, *self.kwargs.values()), floats)
+        return key, tuple(floats)
 
     def problem(self) -> Problem | None:
         """Gives None for a call that works on no real tensor."""
@@ -57,23 +56,6 @@ class ObservedCall:
         if operands[0] is None:  # As in `2 - x`.
             operands = tuple(filter(None, operands))
         return Problem(self.schema.name, str(device), operands, self.schema.options(self.args, self.kwargs))
-
-
-def _flatten(values: Iterable[Any], key: list[Any], floats: list[float]) -> None:
-    for value in values:
-        kind = type(value)
-        if kind is int or value is None:
-            key.append(value)
-        elif isinstance(value, Tensor):
-            key += (value.shape, value.stride(), value.dtype, value.device)
-        elif kind is list:
-            key.append(len(value))
-            _flatten(value, key, floats)
-        elif kind is float and value == value:
-            key.append(float)
-            floats.append(value)
-        else:
-            key.append(repr(value) if kind in (bool, float, str, torch.dtype, torch.memory_format) else kind)
 
 
 def show_calls_to(handler: Callable[[ObservedCall], Any], undo: ExitStack) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from uncliff.operators.problem import (
     Option,
     Problem,
 )
-from uncliff.pytorch.hooks import composites
+from uncliff.pytorch.hooks import composites, router
 from uncliff.pytorch.hooks.dynamo import hidden
 from uncliff.pytorch.hooks.overriding import Backend, end_override, override, register
 from uncliff.pytorch.hooks.routable import (
@@ -29,12 +30,17 @@ from uncliff.pytorch.hooks.routable import (
     is_routable,
     is_routed,
 )
+from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.schema import Schema, aten_name, on_new_operator, schema_of
 from uncliff.pytorch.hooks.stock import stock_kernel
-from uncliff.pytorch.tensors import Kernel, describe
+from uncliff.pytorch.kernels.cpu.launch import Allocation, record
+from uncliff.pytorch.tensors import Kernel, as_tuple, describe
+from uncliff.system.threads import is_only_script_thread
 
 _PRODUCTS_INTO = {f"{each}.out" for each in MATRIX_PRODUCTS}
 _MAX_ROUTES = 4096  # Of one operator. Shapes may never repeat, and each kernel may keep tables.
+_CALLS_BEFORE_RECORDING = 3  # A recording costs several calls' routing, and many shapes never come again.
+_CALLS_WORTH_A_BUILD = 20_000  # Through Python's hook of one operator.
 _is_tracing = torch._C._is_tracing  # torch.jit.trace must record stock, and makes sizes tensors.
 
 
@@ -52,6 +58,7 @@ _policy: Policy | None = None
 _paused_policy: Policy | None = None
 _overrides: dict[str, _Override | _CompositeOverride] = {}
 _awaited: set[str] = set()
+_may_build = False
 _registering = threading.RLock()
 
 
@@ -59,9 +66,36 @@ def set_policy(policy: Policy | None, operators: Iterable[str] = ()) -> None:
     """Routes these operators by the policy. No other operator is touched."""
     global _policy
     with _registering:
+        _use_native_router()
         hook_operators(operators)
         _policy = policy
         forget_routes()
+        router.enable(policy is not None)
+
+
+def allow_build() -> None:
+    """Lets this process build the native router in the background, once Python has routed many calls."""
+    global _may_build
+    _may_build = True
+
+
+def _use_native_router() -> bool:
+    """Puts the native router, if it has been built, in front of every hook."""
+    with _registering:
+        if loaded := router.load():
+            for each in _overrides.values():
+                if isinstance(each, _Override) and not each.tables:
+                    each.hook()
+            router.enable(_policy is not None)
+    return loaded
+
+
+def _consider_build() -> None:
+    global _may_build
+    if _may_build and not router.build_in_background():
+        _may_build = False
+        if is_only_script_thread():  # Covering a hook could crash a thread that is just entering it.
+            _use_native_router()
 
 
 def hook_operators(operators: Iterable[str]) -> None:
@@ -89,7 +123,7 @@ def unhook_operator(operator: str) -> None:
 
 
 def take_call_count(operator: str) -> int:
-    """Returns how many calls have passed through the operator's hook since this was last asked."""
+    """Returns how many calls have passed through the operator's hook in Python since this was last asked."""
     if (found := _overrides.get(aten_name(operator))) is None:
         return 0
     calls, found.calls = found.calls, 0
@@ -107,23 +141,34 @@ def pause(paused: bool) -> None:
         _policy, _paused_policy = None, _policy
     elif _paused_policy is not None:
         _policy, _paused_policy = _paused_policy, None
+    router.enable(_policy is not None)
 
 
 def forget_routes() -> None:
     """Makes the policy be asked again."""
     for each in list(_overrides.values()):
-        each.routes = {}
+        each.forget()
 
 
 def reaches_policy(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Says whether this call belongs to a heavy operator that the policy serves, or to a policy's kernel."""
     if _thread.inside_kernel or schema.name in _PRODUCTS_INTO:
         return True
-    hooked = _overrides.get(aten_name(schema.name)) if schema.name in HEAVY_NAMES else None
-    if hooked is None:
+    if schema.name not in HEAVY_NAMES or aten_name(schema.name) not in _overrides:
         return False
     with torch._C.DisableTorchFunction():
-        return hooked.routes.get(heavy_route_key(args, kwargs)) is not None or is_routed(schema, args, kwargs)
+        return is_routed(schema, args, kwargs)
+
+
+def _inside_kernel(kernel: Kernel, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls a policy's kernel, whose own operators are stock ones."""
+    _thread.inside_kernel = True
+    try:
+        router.skip_in_this_thread(True)
+        return kernel(*args, **kwargs)
+    finally:
+        _thread.inside_kernel = False
+        router.skip_in_this_thread(False)
 
 
 def _unless_overlapping(kernel: Kernel, stock: Kernel, written: list[int]) -> Kernel:
@@ -142,42 +187,89 @@ def _fits(out: Tensor, left: Tensor, right: Tensor) -> bool:
     return same_kind and out.shape == (*left.shape[:-1], *right.shape[-1:])
 
 
+def _joined(kernels: list[Kernel | None], join: Callable[..., Kernel]) -> Route:
+    """Makes the route of a whole call from those of its problems. `join` does the same for their kernels."""
+    routes = [each if isinstance(each, Route) else Route(each) for each in kernels if each]
+    bare = [each.bare if isinstance(each, Route) else None for each in kernels]
+    tally = routes[0].tally
+    if any(each.tally is not tally for each in routes):
+        return Route(join(*kernels))
+    return Route(
+        join(*(each.kernel if isinstance(each, Route) else each for each in kernels)),
+        join(*bare) if all(each.bare for each in routes) else None,
+        all(each.is_stock for each in routes),
+        tally,
+        sum(each.work for each in routes),
+    )
+
+
+def _gradients(stock: Kernel, of_input: Kernel | None, of_weight: Kernel | None) -> Kernel:
+    """Computes each gradient of a convolution by its own kernel, and whatever has none by stock."""
+
+    def backward(*args: Any) -> tuple[Tensor | None, ...]:
+        mask = args[-1]
+        left = [mask[0] and not of_input, mask[1] and not of_weight, mask[2] and not of_weight]
+        gradients = list(stock(*args[:-1], left)) if any(left) else [None, None, None]
+        if of_input:
+            gradients[0] = of_input(*args[:3])
+        if of_weight:
+            gradients[1:] = of_weight(*args[:3])
+        return tuple(gradients)
+
+    return backward
+
+
 class _Override:
-    """Hooks one operator."""
+    """Hooks one operator. A route's kernels take the operator's own arguments."""
 
     def __init__(self, operator: str) -> None:
         self._schema = schema_of(operator)
         self.name = self._schema.name
-        self.routes: dict[tuple[Any, ...], Kernel | None] = {}
+        self.routes: dict[tuple[Any, ...], Route | None] = {}
         self.calls = 0
         self._key = heavy_route_key if operator in HEAVY_OPERATORS else general_route_key
-        override(self._schema.operator, self._route)
+        self._hooks = {self._schema.operator: self._route}
         if operator in MATRIX_PRODUCTS:  # Compiled code calls these.
-            override(schema_of(f"{operator}.out").operator, self._route_into)
+            self._hooks[schema_of(f"{operator}.out").operator] = self._route_into
+        self.tables: list[router.Table] = []  # For each hook, if the native router is in front of it.
+        self.hook()
+
+    def hook(self) -> None:
+        native = router.load()
+        for operator, hook in self._hooks.items():
+            override(operator, hook, router.HOOK_KEY_NAME if native else "BackendSelect")
+        self.tables = [router.Table(operator) for operator in self._hooks if native]
+
+    def forget(self) -> None:
+        self.routes = {}
+        for table in self.tables:
+            table.forget()
 
     def end(self) -> None:
-        self.routes = {}
-        end_override(self._schema.operator)
-        if self.name in MATRIX_PRODUCTS:
-            end_override(schema_of(f"{self.name}.out").operator)
+        self.forget()
+        for operator in self._hooks:
+            end_override(operator)
 
     def _route(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock, device_type = backend
         self.calls += 1
+        if not self.calls % _CALLS_WORTH_A_BUILD:
+            _consider_build()
         if _policy is None or device_type is None or _thread.inside_kernel or _is_tracing():
             return stock(*args, **kwargs)
         key = self._key(args, kwargs)
         try:
-            kernel = self.routes[key]
+            route = self.routes[key]
         except KeyError:
-            kernel = self._resolve(key, stock, args, kwargs)
-        if kernel is None:
+            route = self._resolve(key, stock, args, kwargs)
+        if route is None or route.is_stock:
+            self._leave_to_stock(route)
             return stock(*args, **kwargs)
-        _thread.inside_kernel = True
-        try:
-            return kernel(*args, **kwargs)
-        finally:
-            _thread.inside_kernel = False
+        route.count()
+        result = _inside_kernel(route.kernel, args, kwargs)
+        if self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
+            self._record(route, args, kwargs, result)
+        return result
 
     def _route_into(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
@@ -186,27 +278,59 @@ class _Override:
         options = dict(kwargs)
         out = options.pop("out")
         key = heavy_route_key(args, options)
-        if key not in self.routes:
-            self._resolve(key, None, args, options)
-        # The result's shape is worked out only for a call that has a kernel.
-        if self.routes.get(key) is None or not _fits(out, *args[-2:]):
+        route = self.routes[key] if key in self.routes else self._resolve(key, None, args, options)
+        if route is None or route.is_stock or not _fits(out, *args[-2:]):
+            self._leave_to_stock(route if route and route.is_stock else None, into=True)
             return backend.stock(*args, **kwargs)
-        functional = Backend(self._schema.operator, backend.device_type)
-        return out.copy_(self._route(functional, args, options))
+        route.count()
+        result = _inside_kernel(route.kernel, args, options)
+        if self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
+            self._record(route, args, options, result, out)
+        return out.copy_(result)
+
+    def _leave_to_stock(self, route: Route | None, *, into: bool = False) -> None:
+        if route:
+            route.count()
+        if self.tables:
+            self.tables[into].remember(route)
+
+    def _record(
+        self,
+        route: Route,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        out: Tensor | None = None,
+    ) -> None:
+        """Hands the route to the native router, if its bare kernel makes results just like this one."""
+        bare, count = route.bare, len(self._schema.operator._schema.arguments) + (out is not None)
+        assert bare is not None
+        padded = (*args, *[None] * (count - len(args)))  # Defaults and keywords have their places too.
+        recording = _inside_kernel(record, (lambda *given: bare(*given[: len(args)], **kwargs), padded), {})
+        with torch._C.DisableTorchFunction():
+            expected = [None if each is None else Allocation.of(each) for each in as_tuple(result)]
+            fills_out = out is not None and [Allocation.of(out)] == expected
+        recording = recording and recording.giving(expected)
+        if not recording or not router.can_replay(recording):
+            route.bare = None
+        elif out is None:
+            self.tables[0].remember(route, recording)
+        elif fills_out:
+            self.tables[1].remember(route, recording, out=count - 1)
 
     def _resolve(
         self, key: tuple[Any, ...], stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Kernel | None:
+    ) -> Route | None:
         routes, policy = self.routes, _policy
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         routed = policy is not None and is_routed(self._schema, args, kwargs)
-        routes[key] = kernel = self._plan_call(policy, stock, args, kwargs) if policy and routed else None
-        return kernel
+        routes[key] = route = self._plan_call(policy, stock, args, kwargs) if policy and routed else None
+        return route
 
     def _plan_call(
         self, policy: Policy, stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Kernel | None:
+    ) -> Route | None:
         schema = self._schema
         tensors, options = schema.operands(args, kwargs), schema.options(args, kwargs)
         assert tensors[0] is not None
@@ -219,40 +343,31 @@ class _Override:
         if self.name == "convolution_backward":
             mask = args[-1]
             del options["bias_sizes"], options["output_mask"]
-            assert stock is not None
-            return self._gradients(
-                stock,
+            kernels = [
                 kernel_for(INPUT_GRADIENT, options) if mask[0] else None,
                 kernel_for(WEIGHT_GRADIENT, options | {"bias": mask[2]}) if mask[1] else None,
-            )
+            ]
+            assert stock is not None
+            route = _joined(kernels, functools.partial(_gradients, stock)) if any(kernels) else None
+            if route and [bool(kernels[0]), bool(kernels[1]), bool(kernels[1] and mask[2])] != mask:
+                route.bare = None  # Stock makes the other gradients.
+            return route
         kernel = kernel_for(self.name, options)
         if kernel is None:
             return None
         if (written := schema.written(options)) and len(tensors) > 1:
             own = stock_kernel(Problem(self.name, device, operands, options), stock)
-            kernel = _unless_overlapping(kernel, own, written)
-        if len(args) >= (count := len(tensors)) and all(
-            args[place] is tensors[place] for place in range(count)
-        ):
-            return lambda *args, **_: kernel(*args[:count])
-        return lambda *args, **kwargs: kernel(*schema.operands(args, kwargs))
+            if not (isinstance(kernel, Route) and kernel.is_stock):
+                kernel = _unless_overlapping(kernel, own, written)
+        count = len(tensors)
+        leading = len(args) >= count and all(args[place] is tensors[place] for place in range(count))
 
-    def _gradients(self, stock: Kernel, of_input: Kernel | None, of_weight: Kernel | None) -> Kernel | None:
-        """Computes each gradient by its own kernel, and whatever has none by stock."""
-        if of_input is None and of_weight is None:
-            return None
+        def taking_arguments(kernel: Kernel) -> Kernel:
+            if leading:
+                return lambda *args, **_: kernel(*args[:count])
+            return lambda *args, **kwargs: kernel(*schema.operands(args, kwargs))
 
-        def backward(*args: Any) -> tuple[Tensor | None, ...]:
-            mask = args[-1]
-            left = [mask[0] and not of_input, mask[1] and not of_weight, mask[2] and not of_weight]
-            gradients = list(stock(*args[:-1], left)) if any(left) else [None, None, None]
-            if of_input:
-                gradients[0] = of_input(*args[:3])
-            if of_weight:
-                gradients[1:] = of_weight(*args[:3])
-            return tuple(gradients)
-
-        return backward
+        return _joined([kernel], taking_arguments)
 
 
 class _CompositeOverride:
@@ -271,11 +386,7 @@ class _CompositeOverride:
             call = None if bypassed else composite.split(*args, **kwargs)
             if call is None or (kernel := self._kernel(call)) is None:
                 return composite.stock(*args, **kwargs)
-            _thread.inside_kernel = True
-            try:
-                results = kernel(*call[0])
-            finally:
-                _thread.inside_kernel = False
+            results = _inside_kernel(kernel, call[0], {})
             return results[0] if composite.single_result else results
 
         def without_autograd(backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -289,6 +400,9 @@ class _CompositeOverride:
             # Autograd's key first: with a backend kernel alone, the operator would have no gradient.
             for dispatch_key in (f"Autograd{backend}", backend):
                 register(composite.overload, route, dispatch_key)
+
+    def forget(self) -> None:
+        self.routes = {}
 
     def _kernel(self, call: composites.CompositeCall) -> Kernel | None:
         routes, policy, key = self.routes, _policy, heavy_route_key(*call)

@@ -74,10 +74,10 @@ def can_hook(name: str) -> bool:
     return takes_tensor and not is_view and qualified.removeprefix("aten::") not in _NO_WORK
 
 
-def override(operator: Any, router: Router) -> None:
-    """Sends the operator's calls to the router."""
+def override(operator: Any, router: Router, dispatch_key: str = "BackendSelect") -> None:
+    """Sends the operator's calls to the router. Another key takes them only from the native router."""
     _overridden.add(operator.name())
-    hook(operator.name(), router, "BackendSelect")
+    hook(operator.name(), router, dispatch_key, overrides=True)
 
 
 def end_override(operator: Any) -> None:
@@ -88,10 +88,12 @@ def end_override(operator: Any) -> None:
     register(operator, torch.library.fallthrough_kernel, "BackendSelect")
 
 
-def hook(name: str, router: Router, dispatch_key: str) -> None:
-    """Sends the calls of "namespace::name.overload" that reach this dispatch key to the router."""
+def hook(name: str, router: Router, dispatch_key: str, *, overrides: bool = False) -> None:
+    """Sends the calls of "namespace::name.overload" that reach this dispatch key to the router.
+
+    With `overrides`, stock is the backend's kernel, and otherwise whatever lies below the key.
+    """
     backends: dict[object, Backend] = {}
-    overrides = dispatch_key == "BackendSelect"
 
     def operator() -> Any:
         return schema_of(name.removeprefix("aten::")).operator
@@ -103,7 +105,8 @@ def hook(name: str, router: Router, dispatch_key: str) -> None:
     def with_keys(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         backend = backends.get(known := keys.raw_repr())
         if backend is None:
-            below = keys & _C._dispatch_keyset_full_after(_C._parse_dispatch_key(dispatch_key))
+            after = _Key.BackendSelect if overrides else _C._parse_dispatch_key(dispatch_key)
+            below = keys & _C._dispatch_keyset_full_after(after)
             stock = functools.partial(operator()._handle.redispatch_boxed, below)
             backend = backends[known] = Backend(_taking_numbers(operator(), stock, below), device_type(below))
         return router(backend, args, kwargs)

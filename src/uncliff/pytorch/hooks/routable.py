@@ -44,6 +44,8 @@ HEAVY_OPERATORS = (
 )
 HEAVY_NAMES = {*HEAVY_OPERATORS, "convolution_backward"}
 _PLAIN_TYPES = {bool, int, float, type(None)}
+_NAMED_TYPES = {str, torch.dtype, torch.layout, torch.memory_format, torch.device}
+_OPTION_TYPES = {*_PLAIN_TYPES, *_NAMED_TYPES, list}  # A heavy operator's lists hold only sizes and flags.
 
 
 def is_known(operator: str) -> bool:
@@ -77,10 +79,13 @@ def is_routed(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     operands, name = schema.operands(args, kwargs), schema.name
     if name == "cudnn_batch_norm_backward":  # Its last operand is usually empty, and only cuDNN reads it.
         operands = operands[:-1]
-    if not are_plain_tensors(operands) or OPAQUE in schema.options(args, kwargs).values():
+    if not are_plain_tensors(operands):
         return False
     if name not in HEAVY_NAMES:
-        return not schema.is_random and schema.has_plain_result(operands) and "out" not in kwargs
+        is_plain = not schema.is_random and schema.has_plain_result(operands) and "out" not in kwargs
+        return is_plain and OPAQUE not in schema.options(args, kwargs).values()
+    if not all(type(it) in _OPTION_TYPES or isinstance(it, Tensor) for it in (*args, *kwargs.values())):
+        return False
     if name in MPS_LINEARS and not args[0].is_mps:  # Elsewhere it becomes a product.
         return False
     return bool(args[0].is_floating_point() and (args[0].is_cpu or name != DROPOUT_MASK))
@@ -99,16 +104,27 @@ def heavy_route_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
     return tuple(key)
 
 
-def call_key(values: Iterable[Any]) -> tuple[Any, ...]:
-    """Gives a key that is equal for calls of any operator that make the same problem."""
+def call_key(values: Iterable[Any], floats: list[float] | None = None) -> tuple[Any, ...]:
+    """Gives a key that is equal for calls of any operator that make the same problem.
+
+    Given `floats`, it moves them there, and the key is equal for calls that differ only in them.
+    """
     key: list[Any] = []
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind is int or value is None:
+            key.append(value)
+        elif isinstance(value, Tensor):
             key += (value.shape, value.stride(), value.dtype, value.device, value.is_neg())
-        elif type(value) is list:
-            key.append(call_key(value))
+        elif kind is list:
+            key.append(call_key(value, floats))
+        elif kind is float and floats is not None and value == value:
+            key.append(float)
+            floats.append(value)
+        elif kind is bool or kind is float:  # 1, 1.0 and True differ.
+            key.append(repr(value))
         else:
-            key.append(repr(value) if type(value) in (bool, float) else value)  # 1, 1.0 and True differ.
+            key.append(value if kind in _NAMED_TYPES else kind)  # A policy never sees the others.
     return tuple(key)
 
 

@@ -38,6 +38,7 @@ def activate_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> N
     atexit.register(coverage.tell)
     undo.callback(atexit.unregister, coverage.tell)
     undo.callback(coverage.tell)
+    dispatch.allow_build()
     activate_policy(coverage, kernels.operators, undo)
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
+from ctypes import c_int64
 
 from uncliff.model.plan import Plan, layer_digests
 from uncliff.model.units import percent
 from uncliff.operators.cost import bytes_moved, flops
 from uncliff.operators.naming import COMPOSITE_OPERATORS, kind_of, shapes_of
 from uncliff.operators.problem import Problem
+from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.tensors import Kernel
 
 _FLOPS_PER_BYTE = 10  # Puts arithmetic and memory traffic on one scale.
+_WORK_UNIT = 4096  # So that a GPU's months of work fit in 64 bits.
 _TOLD_SHARE = 0.25
 _LEAST_TOLD_WORK = 10**9
 
@@ -32,29 +32,30 @@ class Coverage:
             for entry in plan.entries
             if entry.reach is None or entry.reach.cut_short
         }
-        self._served = self._missed = 0
+        self._served, self._missed = c_int64(), c_int64()
         self._example: tuple[int, Problem] | None = None
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         kernel = self._kernels.kernel_for(problem, stock)
         if kernel is None and not self._is_missed(problem):
             return None
-        work = flops(problem) + _FLOPS_PER_BYTE * bytes_moved(problem)
+        work = (flops(problem) + _FLOPS_PER_BYTE * bytes_moved(problem)) // _WORK_UNIT + 1
         if kernel is not None:
-            return self._counted(kernel, work, 0)
+            kernel.tally, kernel.work = self._served, work
+            return kernel
         if self._example is None or work > self._example[0]:
             self._example = work, problem
         if problem.operator in COMPOSITE_OPERATORS:  # The operators inside it must still reach the plan.
-            self._missed += work
+            self._missed.value += work
             return None
-        return self._counted(stock(), 0, work)
+        return Route(stock(), is_stock=True, tally=self._missed, work=work)
 
     def tell(self) -> None:
-        total = self._served + self._missed
-        if self._example and self._missed > max(_LEAST_TOLD_WORK, _TOLD_SHARE * total):
+        missed, total = self._missed.value, self._served.value + self._missed.value
+        if self._example and missed > max(_LEAST_TOLD_WORK / _WORK_UNIT, _TOLD_SHARE * total):
             problem = self._example[1]
             self._warn(
-                f"{percent(self._missed / total)} of the work of the plan's operators ran on stock kernels, in "
+                f"{percent(missed / total)} of the work of the plan's operators ran on stock kernels, in "
                 f"layers or sizes that it does not cover (such as {kind_of(problem)} {shapes_of(problem)}). "
                 'To cover them, run "uncliff run SCRIPT" with these inputs.'
             )
@@ -66,11 +67,3 @@ class Coverage:
         is_new_layer = bool(self._seen) and layer not in self._seen
         is_new = is_new_layer or (layer in self._bounded and size not in self._seen)
         return is_new and not self._kernels.find(problem)  # Why an entry could not serve has been said.
-
-    def _counted(self, kernel: Kernel, served: int, missed: int) -> Kernel:
-        def run(*operands: Tensor | None) -> Any:
-            self._served += served
-            self._missed += missed
-            return kernel(*operands)
-
-        return run

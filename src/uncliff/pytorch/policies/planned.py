@@ -18,6 +18,7 @@ from uncliff.operators.problem import Problem
 from uncliff.operators.sizes import Operands, row_major
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import device_name
+from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute, writes_in_place
 from uncliff.pytorch.tensors import Kernel, dtype_named
@@ -58,7 +59,7 @@ class PlannedKernels:
         found = self.find(problem)
         return found and found[0]
 
-    def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
+    def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Route | None:
         found = self._match(problem)
         if found is None or not self._is_planned_device(problem):
             return None
@@ -71,14 +72,16 @@ class PlannedKernels:
             if kernel is None and candidate and candidate.serves(problem.operator):
                 kernel = candidate.build(problem)
             if kernel is not None:
-                kernel = substitute(kernel, outputs, in_place=writes_in_place(problem))
-                return self._falling_back(entry.candidate, problem, kernel, stock)
+                in_place = writes_in_place(problem)
+                whole = substitute(kernel, outputs, in_place=in_place)
+                bare = kernel if entry.candidate.startswith("native-") and not in_place else None
+                return Route(self._falling_back(entry.candidate, problem, whole, stock), bare)
         except Exception as error:
             raise_if_interruption(error)
             self._warn_once(entry.candidate, _failure_notice(entry.candidate, problem, error))
             return None
         if problem == entry.problem:  # Elsewhere in a range, a candidate is free to decline.
-            self._warn_once(entry.candidate, f'"{entry.candidate}" is not available here; using stock.')
+            self._warn_once(entry.candidate, _declining_notice(entry))
         return None
 
     def _is_planned_device(self, problem: Problem) -> bool:
@@ -129,8 +132,24 @@ def lacks_consent(entry: PlanEntry) -> bool:
 
 def unsafe_notice(source: str, entries: list[PlanEntry]) -> str:
     names = sorted({entry.candidate for entry in entries if lacks_consent(entry)})
+    return _needing_consent(source, names)
+
+
+def _needing_consent(source: str, names: list[str]) -> str:
     risks = ", ".join(f'"{name}" ({all_candidates()[name].risk or "it lowers precision"})' for name in names)
     return f"{source} names fixes that now need --unsafe-fixes: {risks}. Stock runs in their place."
+
+
+def _declining_notice(entry: PlanEntry) -> str:
+    """Says why an entry cannot serve its own problem. A risky pass may have become a candidate of its own."""
+    successors = [
+        name
+        for name, each in all_candidates().items()
+        if each.unsafe and name.startswith(f"{entry.candidate}-") and each.serves(entry.problem.operator)
+    ]
+    if successors:
+        return _needing_consent("the plan", successors) + _HOW_TO_RENEW
+    return f'"{entry.candidate}" is not available here; using stock.'
 
 
 def _if_promising(name: str, problem: Problem) -> Kernel | None:

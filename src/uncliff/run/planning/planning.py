@@ -24,7 +24,12 @@ from uncliff.race.scheduler import RaceScheduler, is_fleeting
 from uncliff.race.worker import Worker, WorkerLost
 from uncliff.run.planning.library_search import LibrarySearch
 from uncliff.run.planning.machine_load import load_between, read_clocks
-from uncliff.run.planning.settings_search import faults_are_costly, try_denormals, try_threads
+from uncliff.run.planning.settings_search import (
+    faults_are_costly,
+    routing_is_costly,
+    try_denormals,
+    try_threads,
+)
 from uncliff.run.recording.gpu_profile import with_kernels, with_raced_times
 from uncliff.run.recording.profiling import profile_of
 from uncliff.run.recording.recording import Recording
@@ -155,6 +160,9 @@ def make_plan(
             evidence.plan, settings=replace(evidence.plan.settings, keep_freed_memory=costly)
         )
     drop_if_negligible(evidence)
+    if routing_is_costly(evidence):
+        progress("Preparing to route calls")
+        framework_of(evidence.plan.machine).load().build_router()
 
 
 def _race(

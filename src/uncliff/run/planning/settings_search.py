@@ -13,6 +13,7 @@ from uncliff.model.trials import DenormalTrial, MachineLoad, ThreadTrial
 from uncliff.operators.cost import flops
 from uncliff.operators.recurrent import ONEDNN_LAYERS
 from uncliff.race.protocol import Request, TimeDenormals, TimeThreads
+from uncliff.race.reach import ROUTING_SECONDS
 from uncliff.race.worker import Worker, WorkerLost
 from uncliff.system.allocator import can_keep_freed_memory
 from uncliff.system.cpu import usable_cpus
@@ -23,6 +24,7 @@ _TIMED_OPERATORS = 4
 _LEAST_THREAD_GAIN = 1.15
 _LEAST_DENORMAL_GAIN = 1.5
 _LEAST_SYSTEM_SHARE = 0.015
+_LEAST_ROUTING_SHARE = 0.02
 _LEAST_PAGE_FAULTS = 100
 _NEAR_DENORMAL = 1e-36
 
@@ -59,6 +61,13 @@ def faults_are_costly(profile: Profile, step_seconds: float) -> bool:
     )
     # After a large gain it is the candidates' workspaces that fault, which the profile cannot show.
     return (costly or step_seconds < step.seconds / 2) and can_keep_freed_memory()
+
+
+def routing_is_costly(evidence: Evidence) -> bool:
+    """Tells whether hooks in Python would take a share of the step that matters, over all the calls that they see."""
+    hooked = {entry.problem.operator for entry in evidence.plan.entries}
+    calls = sum(each.calls_per_step for each in evidence.profile.operators if each.problem.operator in hooked)
+    return calls * ROUTING_SECONDS > _LEAST_ROUTING_SHARE * evidence.expected_step_seconds()
 
 
 def _time_threads(evidence: Evidence, worker: Worker) -> ThreadTrial | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,11 +11,22 @@ import torch
 from torch import Tensor
 
 from uncliff.operators.convolution import Convolution
-from uncliff.operators.problem import CONVOLUTION, CONVOLUTIONS, FUSED_ATTENTION, WEIGHT_GRADIENT, Problem
+from uncliff.operators.problem import (
+    CONVOLUTION,
+    CONVOLUTIONS,
+    FUSED_ATTENTION,
+    WEIGHT_GRADIENT,
+    Operand,
+    Problem,
+)
+from uncliff.operators.sizes import is_dense
 from uncliff.pytorch.candidates.candidate import Build, Candidate
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.stock import stock_kernel
-from uncliff.pytorch.tensors import Kernel, as_tuple
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.launch import NativeCall, launcher
+from uncliff.pytorch.kernels.cpu.operands import addresses
+from uncliff.pytorch.tensors import Kernel, as_tuple, dtype_name
 
 
 def stock_unless_finite(build: Build) -> Build:
@@ -62,7 +74,7 @@ def with_stocks_borders(candidate: Candidate) -> Candidate:
             result = fast(*operands)
             suspects = operands[:2] if of_weights else [operands[weight_index]]
             # A bad weight shows in every sample, and a bad activation in the weight gradient.
-            smallest = result[0] if of_weights else min(result[0], suspects[0], key=Tensor.numel)
+            smallest = result[0] if of_weights else min(result.select(0, 0), suspects[0], key=Tensor.numel)
             if is_finite(smallest) or all(map(is_finite, suspects)):
                 return result
             del result, smallest
@@ -86,6 +98,18 @@ def with_stocks_future(candidate: Candidate) -> Candidate:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Tests every element in one pass, with no temporary. A float32 sum that overflows counts as infinite."""
+    """Tests every element in one pass, with no temporary. A float32 sum that overflows may count as infinite."""
+    if tensor.is_cpu and (launch := _native_test(tensor.dtype, tensor.shape, tensor.stride())):
+        return launch(*addresses(tensor))
     summaries = (tensor.sum(),) if tensor.dtype == torch.float32 else torch.aminmax(tensor)
     return all(map(math.isfinite, summaries))
+
+
+@functools.lru_cache(maxsize=1024)
+def _native_test(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> NativeCall | None:
+    """Gives a launch, which unlike PyTorch's sum can be recorded with the kernel that it guards."""
+    operand = Operand(dtype_name(dtype), tuple(shape), strides)
+    if operand.dtype not in library.DTYPE_CODES or not is_dense(operand) or library.unavailable_reason():
+        return None
+    described = library.structure("Finite")(library.DTYPE_CODES[operand.dtype], operand.elements)
+    return launcher("finite", described, tensors=1)

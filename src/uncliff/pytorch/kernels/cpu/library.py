@@ -39,11 +39,14 @@ class Library:
     def function(self, name: str, result: Any, *arguments: Any) -> Any:
         """Finds a function of this instruction set, given the ctypes of its result and arguments."""
         try:
-            return ctypes.CFUNCTYPE(result, *arguments)(
-                (f"uncliff_{name}_{self.instruction_set}", self.handle)
-            )
+            return _function(self.handle, f"uncliff_{name}_{self.instruction_set}", result, arguments)
         except AttributeError as error:
             raise UnavailableError(_STALE) from error
+
+
+@functools.cache
+def _function(handle: ctypes.CDLL, name: str, result: Any, arguments: tuple[Any, ...]) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, handle))
 
 
 def load(path: Path, forced: str | None = None) -> Library:
