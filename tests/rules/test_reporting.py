@@ -307,3 +307,13 @@ def test_a_report_of_very_many_operators_keeps_the_costliest_and_all_of_their_ti
     assert len(found.profile.operators) == len(found.shares_of_limit) == len(operators.rows) == 600
     assert sum(row[1] for row in layers.rows) == pytest.approx(found.profile.step.heavy_operator_seconds)
     assert "300 cheaper ones" in operators.note
+
+
+@pytest.mark.parametrize(
+    ("seconds", "high", "verdict"),
+    [(0.025, 1.12, "healthy"), (0.025, 1.3, "inconclusive"), (0.06, 1.12, "inconclusive")],
+)
+def test_near_the_limit_a_proof_that_leaves_little_room_is_healthy(seconds, high, verdict):
+    evidence = proven(evidence_of(profiled(PROBLEM, seconds)), Speedup(1.0, 0.9, high))
+    evidence.drop_plan("its gain could not be told from noise")
+    assert report(evidence).verdict == verdict

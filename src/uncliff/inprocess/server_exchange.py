@@ -42,6 +42,7 @@ class Replayed(Struct, frozen=True):
     difference: float | None = None  # The largest in an output, relative.
     by_call: bool = False  # The outputs were tokens, so `difference` is of single calls.
     at_new_sizes: bool = False  # Each time is of a first call.
+    by_tape: bool = False  # The recorded operators ran again, without the model's Python.
 
 
 class StopWatching(Struct, frozen=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import os
 import shutil
 import sys
@@ -173,8 +174,24 @@ class _Measurement:
                 evidence.unproven = "the server ended before its requests were replayed"
                 return None
             time.sleep(_POLL_SECONDS)
+        replayed = _with_python(evidence, replayed) if replayed.by_tape else replayed
         judge(evidence, replayed)
         return replayed
+
+
+def _with_python(evidence: Evidence, replayed: Replayed) -> Replayed:
+    """Adds to both arms the share of a request that its tape leaves out, so that no gain is overstated."""
+    step = evidence.profile.step
+    left_out = (step.python_seconds or 0.0) + step.waiting_seconds
+    added = [each * left_out / max(step.seconds - left_out, 1e-9) for each in replayed.stock_seconds]
+    stock, plan = (
+        list(map(operator.add, arm, added)) for arm in (replayed.stock_seconds, replayed.plan_seconds)
+    )
+    evidence.notes.append(
+        "Calling the models again could have effects, so their recorded operators were replayed, "
+        "and the time of their Python was added to both sides."
+    )
+    return replace(replayed, stock_seconds=stock, plan_seconds=plan)
 
 
 def judge(evidence: Evidence, replayed: Replayed) -> None:

@@ -93,8 +93,11 @@ class OperatorTimer:
                         recorder.log.write(WeightChanged(index))
                     if fixed_weight:
                         repeats.note(index, operands, now)
-                result = self._run(calls, index, first, lambda: kernel(*operands))
-                if problem.operator in COMPOSITE_OPERATORS and problem.options["gradients"]:
+                run = functools.partial(self._run, calls, index, first, lambda: kernel(*operands))
+                if problem.operator not in COMPOSITE_OPERATORS:
+                    return run()
+                result = recorder.run_composite(problem, kernel, operands, run)
+                if problem.options["gradients"]:
                     with recorder:
                         add_seconds = functools.partial(add_backward, replace(site, pass_="backward"))
                         time_backward(recorder, operands, result, add_seconds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -13,10 +14,12 @@ from uncliff.inprocess.line_sampler import LineSampler
 from uncliff.inprocess.measured import Stopper
 from uncliff.inprocess.step_recorder import StepRecorder
 from uncliff.model.profile import StepKind
+from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.matmul.weight_cache import kept_bytes
 from uncliff.pytorch.devices import device_name, device_peak_bytes, framework_build
 from uncliff.pytorch.devices.gpus import GpuRuntime, gpus_in_use, is_capturing
 from uncliff.pytorch.hooks.dynamo import compiled_graphs
+from uncliff.pytorch.tensors import Kernel, TensorOperands
 
 _SHORTEST_WAIT_SECONDS = 0.002
 _TIME_SLICE_SECONDS = 0.015  # A shorter wait may be another process's turn.
@@ -55,6 +58,12 @@ class Recorder(StepRecorder):
                 self.awaited = None
             if self.has_model:
                 self.start_again()
+
+    def run_composite(
+        self, problem: Problem, stock: Kernel, operands: TensorOperands, run: Callable[[], Any]
+    ) -> Any:
+        """Runs a call that is hooked above autograd, which the observer is not shown."""
+        return run()
 
     def begin_gap(self) -> None:
         self.thread.gap = (self._clock(), time.thread_time(), self.totals.data_seconds)

@@ -37,6 +37,7 @@ from uncliff.race.statistics import is_decided, sequential_speedup
 _MOST_PAIRS = 200
 _FEWEST_PAIRS = 6
 _VAGUE_INTERVAL = 1.25
+_LARGEST_TAPE_ERROR = 0.01
 _AMPLE_SECONDS = 20.0  # Of timed replays.
 
 _Pairing = Callable[[ServedRequest], tuple[ServedRequest, ServedRequest] | None]
@@ -64,23 +65,27 @@ class Replayer:
     """Replays kept requests.
 
     `when_idle` calls a function in a pause between requests, and again if a request cut it short.
+    `give_way` raises Abandoned if one has come.
     """
 
-    def __init__(self, requests: list[ServedRequest], when_idle: Callable[[Callable[[], Any]], Any]) -> None:
-        self._recorded, self._when_idle = requests, when_idle
+    def __init__(
+        self,
+        requests: list[ServedRequest],
+        when_idle: Callable[[Callable[[], Any]], Any],
+        give_way: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._recorded, self._when_idle, self._give_way = requests, when_idle, give_way
         self._requests = [each for each in requests if each.kept and not each.obstacle]
+        self._by_tape = self._on_stock = False
         self._switch = _OwnThread()
+        self._composites: dict[Problem, Kernel] = {}
         self._models: dict[int, tuple[torch.nn.Module, list[Tensor]]] = {}
 
     def prove(self, plan: Plan) -> Replayed:
-        if not self._requests:
-            return Replayed(
-                next((each.obstacle for each in self._recorded if each.obstacle), "no request ended")
-            )
         if uses_compiler():
             return Replayed("it uses torch.compile, which a replay would make compile again")
         try:
-            outputs = [self._idly(self._guarded, each) for each in self._requests]
+            outputs = self._stock_outputs()
         except SideEffect as effect:
             return Replayed(str(effect))
         with contextlib.ExitStack() as undo:
@@ -101,7 +106,7 @@ class Replayer:
                 for request, stock in zip(self._requests, outputs, strict=True)
                 if stock
             ]
-            at_new_sizes = self._at_new_sizes()
+            at_new_sizes = None if self._by_tape else self._at_new_sizes()
             times = at_new_sizes or self._take_turns(lambda request: (request, request))
         of_calls = [each.difference or 0.0 for each in checks]
         worst = max(differences or of_calls, default=0.0)
@@ -115,14 +120,38 @@ class Replayer:
             difference,
             not differences,
             bool(at_new_sizes),
+            by_tape=self._by_tape,
         )
+
+    def _stock_outputs(self) -> list[tuple[Tensor, ...]]:
+        """Calls the models again if that can leave no trace, and otherwise plays the tapes of their operators."""
+        with contextlib.suppress(SideEffect), tolerate(Exception):  # The model may not let itself be copied.
+            if self._requests:
+                return [self._idly(self._guarded, each) for each in self._requests]
+        self._by_tape, self._models = True, {}
+        obstacles = [
+            [tape.obstacle for tape in each.tapes.values() if tape.obstacle] for each in self._recorded
+        ]
+        self._requests = [
+            it for it, own in zip(self._recorded, obstacles, strict=True) if it.tapes and not own
+        ]
+        if not self._requests:
+            raise SideEffect(next(itertools.chain(*obstacles), "no request ended"))
+        outputs = [self._idly(self._call, each)[0] for each in self._requests]
+        for request, replayed in zip(self._requests, outputs, strict=True):
+            live = tuple(each for tape in request.tapes.values() for each in tape.live_outputs)
+            if relative_difference(tuple(each.cpu() for each in replayed), live) > _LARGEST_TAPE_ERROR:
+                raise SideEffect(
+                    "its model computes outside PyTorch's operators, or its weights have changed"
+                )
+        return outputs
 
     def _idly(self, function: Callable[[ServedRequest], _Result], request: ServedRequest) -> _Result:
         result: _Result = self._when_idle(lambda: function(request))
         return result
 
     def _use(self, policy: dispatch.Policy) -> None:
-        self._switch.policy = policy
+        self._switch.policy, self._composites = policy, {}
         dispatch.forget_routes()
 
     def _guarded(self, request: ServedRequest) -> tuple[Tensor, ...]:
@@ -167,14 +196,18 @@ class Replayer:
         seconds = {}
         for is_stock, each in zip((number % 2 == 1, number % 2 == 0), pair, strict=True):
             dispatch.pause(is_stock)
+            self._on_stock = is_stock
             try:
                 seconds[is_stock] = self._call(each)[1]
             finally:
                 dispatch.pause(False)
+                self._on_stock = False
         return seconds[True], seconds[False]
 
     def _call(self, request: ServedRequest) -> tuple[tuple[Tensor, ...], float]:
         """Gives the request's outputs and its time. Tokens are left out, since a near tie may flip them."""
+        if self._by_tape:
+            return self._play(request)
         outputs, seconds = [], 0.0
         for call in request.kept:
             with call.modes():
@@ -184,6 +217,23 @@ class Replayer:
                 seconds += _now() - start
             leaves = (each for each in tree_flatten(output)[0] if isinstance(each, Tensor))
             outputs += [each.detach() for each in leaves if each.is_floating_point()]
+        return tuple(outputs), seconds
+
+    def _play(self, request: ServedRequest) -> tuple[tuple[Tensor, ...], float]:
+        def route(problem: Problem, stock: Kernel) -> Kernel:
+            if self._on_stock:
+                return stock
+            if (known := self._composites.get(problem)) is None:
+                known = self._composites[problem] = self._switch.kernel_for(problem, lambda: stock) or stock
+            return known
+
+        outputs, seconds = [], 0.0
+        with torch.inference_mode():
+            for tape in request.tapes.values():
+                play = tape.prepared(route, self._give_way)
+                start = _now()
+                outputs += play()
+                seconds += tape.repeats * (_now() - start)
         return tuple(outputs), seconds
 
 

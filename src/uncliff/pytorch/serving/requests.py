@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from uncliff.errors import raise_if_interruption
 from uncliff.inprocess.events import EventLog, Job, ModelCall
 from uncliff.inprocess.step_recorder import StepRecorder
 from uncliff.model.profile import StepKind
+from uncliff.operators.problem import Problem
 from uncliff.pytorch.capture.recorder import Recorder
+from uncliff.pytorch.hooks.observer import Observer, unobserved
+from uncliff.pytorch.hooks.schema import Schema
+from uncliff.pytorch.serving.side_effects import CONSTANTS, SideEffect
+from uncliff.pytorch.serving.tape import Room, Tape
+from uncliff.pytorch.tensors import Kernel, TensorOperands
 
 LONGEST_GAP_SECONDS = 0.25  # Between two calls of one request.
-CONSTANTS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+_TAPE_BYTES = 2**28
 
 
 @dataclass
@@ -54,7 +60,8 @@ class ServedRequest:
     call_count: int = 0
     ended: float | None = None  # When its latest call did. None during a call.
     kept: list[KeptCall] = field(default_factory=list)
-    obstacle: str | None = None  # Why it cannot be replayed.
+    obstacle: str | None = None  # Why its calls cannot be made again.
+    tapes: dict[tuple[Any, ...], Tape] = field(default_factory=dict)  # By model and sizes.
 
     @property
     def has_paused(self) -> bool:
@@ -105,6 +112,7 @@ class RequestRecorder(Recorder):
 
     def __init__(self, job: Job, log: EventLog) -> None:
         self._in_call = _InCall()
+        self._room, self._tape = Room(_TAPE_BYTES), cast(Tape | None, None)
         super().__init__(job, log, _NeverStops())
         self.setting_up, self.has_model = False, True
         with self as self._request_start:
@@ -128,6 +136,50 @@ class RequestRecorder(Recorder):
             yield
         finally:
             self._in_call.active, self._paused = False, time.perf_counter()
+
+    def taped(self, request: ServedRequest, module: Module, inputs: Any, call: Callable[[], Any]) -> Any:
+        """Makes a model's call, with a tape of it unless the request has one at these sizes."""
+        with self:
+            sizes = (each.shape for each in tree_flatten(inputs)[0] if type(each) is Tensor)
+            if tape := request.tapes.get(key := (id(module), *sizes)):
+                tape.repeats += 1
+            else:
+                request.tapes[key] = self._tape = Tape(self._room)
+        try:
+            self._on_tape(Tape.begin, Module.parameters(module))
+            output = call()
+            self._on_tape(Tape.end, output)
+        finally:
+            self._tape = None
+        return output
+
+    def taping(self, observer: Observer) -> Observer:
+        def observe(
+            schema: Schema, stock: Kernel, device_type: str | None, args: Any, kwargs: dict[str, Any]
+        ) -> Any:
+            self._on_tape(Tape.before_operator, schema, args, kwargs)
+            result = observer(schema, stock, device_type, args, kwargs)
+            self._on_tape(Tape.after, result)
+            return result
+
+        return observe
+
+    def run_composite(
+        self, problem: Problem, stock: Kernel, operands: TensorOperands, run: Callable[[], Any]
+    ) -> Any:
+        self._on_tape(Tape.before_composite, problem, stock, operands)
+        result = run()
+        self._on_tape(Tape.after, result)
+        return result
+
+    def _on_tape(self, method: Callable[..., None], *arguments: Any) -> None:
+        if (tape := self._tape) and self.active:
+            with self, unobserved(), torch._C.DisableTorchFunction():
+                try:
+                    method(tape, *arguments)
+                except (SideEffect, Exception) as error:  # Nothing may fail a request.
+                    raise_if_interruption(error)
+                    tape.obstacle, self._tape = str(error), None
 
     def end_request(self) -> None:
         self.after_mark = lambda kind, key, now: None  # Requests differ, so none can stand in for another.

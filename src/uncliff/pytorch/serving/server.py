@@ -19,7 +19,7 @@ from uncliff.inprocess.server_exchange import Recorded, Replayed, ServerExchange
 from uncliff.process.import_hooks import on_import
 from uncliff.pytorch.capture.session import start_hooks
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
-from uncliff.pytorch.hooks.observer import unobserved
+from uncliff.pytorch.hooks.observer import current_observer, observe, unobserved
 from uncliff.pytorch.policies.activation import activate_plan
 from uncliff.pytorch.serving.replay import Abandoned, Replayer
 from uncliff.pytorch.serving.requests import LONGEST_GAP_SECONDS, RequestRecorder, ServedRequest
@@ -82,19 +82,25 @@ class LiveServer:
         def watched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not self._watching:
                 return call(module, *args, **kwargs)
-            if thread.replays and self._running:
-                raise Abandoned
+            if thread.replays:
+                self._give_way()
             if thread.in_model or thread.replays or next(Module.parameters(module), None) is None:
                 return call(module, *args, **kwargs)
-            with self._serving(replay, module, (args, kwargs)) as is_recorded:
+            with self._serving(replay, module, (args, kwargs)) as recorder:
+                if recorder is None or thread.request is None:
+                    return call(module, *args, **kwargs)
                 # The recorder's hook lies outside this one, and let the call pass before it was chosen.
-                again = is_recorded and is_module_call
-                return (Module._call_impl if again else call)(module, *args, **kwargs)
+                again = functools.partial(
+                    Module._call_impl if is_module_call else call, module, *args, **kwargs
+                )
+                return recorder.taped(thread.request, module, (args, kwargs), again)
 
         return watched
 
     @contextlib.contextmanager
-    def _serving(self, replay: Callable[..., Any], module: Module, inputs: Any) -> Iterator[bool]:
+    def _serving(
+        self, replay: Callable[..., Any], module: Module, inputs: Any
+    ) -> Iterator[RequestRecorder | None]:
         request = recorder = None
         with self._lock, self._harmlessly():
             self._running += 1
@@ -105,7 +111,7 @@ class LiveServer:
         self._thread.in_model, start = True, time.monotonic()
         try:
             with recorder.this_thread() if recorder else contextlib.nullcontext():
-                yield recorder is not None
+                yield recorder
         except BaseException:
             if request:
                 request.obstacle = "its requests failed"
@@ -156,6 +162,8 @@ class LiveServer:
         log = EventWriter(str(self._exchange.log_file))
         self._recorder = RequestRecorder(Job("profile", watch.limit, _NO_SEED, keep_writes=True), log)
         start_hooks(self._recorder, self._hooks)
+        if observer := current_observer():
+            observe(self._recorder.taping(observer))
         self._since = time.monotonic()
 
     def _end_request(self) -> None:
@@ -204,13 +212,17 @@ class LiveServer:
     def _replay(self, order: Try) -> Replayed:
         requests, self._recorded = self._recorded, []
         try:
-            return Replayer(requests, self._when_idle).prove(order.plan)
+            return Replayer(requests, self._when_idle, self._give_way).prove(order.plan)
         except Exception as error:
             raise_if_interruption(error)
             return Replayed(f"a replay failed ({type(error).__name__}: {error})")
         finally:
             for request in requests:
-                request.kept = []
+                request.kept, request.tapes = [], {}
+
+    def _give_way(self) -> None:
+        if self._running:
+            raise Abandoned
 
     def _when_idle(self, function: Callable[[], Any]) -> Any:
         while True:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import dis
+import enum
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from uncliff.inprocess.user_code import is_users, line_of
-from uncliff.pytorch.serving.requests import CONSTANTS
 
+CONSTANTS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
 _OUTWARD_MODULES = {"io", "_io", "posix", "nt", "_socket", "_ssl", "_random", "sqlite3", "_posixsubprocess"}
 _HARMLESS_FUNCTIONS = {"getpid", "fspath", "stat", "lstat", "getcwd", "listdir", "_path_normpath"}
@@ -119,21 +120,42 @@ class _TensorGuard(TorchDispatchMode):
         return False  # That would import the compiler.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = func._schema.arguments
-        given = {each.name: each.default_value for each in arguments if each.has_default_value()}
-        given |= dict(zip((each.name for each in arguments), args, strict=False)) | (kwargs or {})
-        trains = next(
-            (given[name] for name in ("train", "training", "use_input_stats") if name in given), True
-        )
-        drops = next((given[name] for name in ("dropout_p", "dropout") if name in given), True)
-        if torch.Tag.nondeterministic_seeded in func.tags and trains is not False and drops:
+        if draws_random(func, args, kwargs or {}):
             raise SideEffect(f"its model draws random numbers ({func})")
-        written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
-        if trains and "no_training" not in func._schema.name:  # Normalisation does not declare these.
-            written.append(given.get("running_mean"))
-        if any(_storage_of(each) in self._storages for each in tree_flatten(written)[0]):
+        if any(_storage_of(each) in self._storages for each in written_by(func, args, kwargs or {})):
             raise SideEffect(f"its model writes to its own tensors ({func})")
         return func(*args, **(kwargs or {}))
+
+
+def draws_random(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    given = _by_name(operator, args, kwargs)
+    drops = next((given[name] for name in ("dropout_p", "dropout") if name in given), True)
+    return _trains(given) is not False and bool(drops)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = operator._schema
+    if not schema.is_mutable and "norm" not in schema.name:
+        return []
+    given = _by_name(operator, args, kwargs)
+    written = [
+        given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
+    if _trains(given) and "no_training" not in schema.name:  # Normalisation does not declare these.
+        written.append(given.get("running_mean"))
+    return [each for each in tree_flatten(written)[0] if isinstance(each, Tensor)]
+
+
+def _by_name(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    arguments = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
+    return defaults | dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+
+
+def _trains(given: dict[str, Any]) -> Any:
+    return next((given[name] for name in ("train", "training", "use_input_stats") if name in given), True)
 
 
 def _storage_of(value: object) -> int | None:
