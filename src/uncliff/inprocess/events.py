@@ -23,8 +23,10 @@ from uncliff.operators.problem import Operand, Problem
 # perturb: stock with rounding noise.  no-grad: modules run without autograd.
 # activity: like time, with the GPU's kernels recorded in the last step.  on-cpu: in the GPU's place.
 # check: each planned call is computed both ways, and stock's result is used.
-# optimizers: the forms of their updates take turns.
-Mode = Literal["optimizers", "time", "profile", "trial", "check", "perturb", "no-grad", "activity", "on-cpu"]
+# optimizers: the forms of their updates take turns.  regions: modules' strategies and stock take turns.
+Mode = Literal[
+    "optimizers", "regions", "time", "profile", "trial", "check", "perturb", "no-grad", "activity", "on-cpu"
+]
 
 
 class Limit(Struct, frozen=True):
@@ -171,6 +173,52 @@ class Checked(Struct, tag=True):
     stock_error: float | None = None  # Against a higher precision, if the difference needed explaining.
 
 
+class ModuleCalled(Struct, tag=True):
+    """Precedes the first call of one kind, of a module that could be a region."""
+
+    index: int
+    caller: int  # The index of the call that it is within, or zero.
+    target: str
+    call: str
+    trains: bool
+    location: str | None
+
+
+class ModuleTime(Struct, array_like=True):
+    """Adds up the forward passes of one kind of call."""
+
+    calls: int = 0
+    seconds: float = 0.0
+    heavy_seconds: float = 0.0
+    operators: int = 0
+    varies: bool = False  # One module has run different problems from call to call.
+    classes: int = 1  # Each needs a trace of its own.
+
+
+class RegionTraced(Struct, tag=True):
+    call: str
+    strategy: str
+    seconds: float
+    declined: str | None = None
+
+
+class RegionTimed(Struct, tag=True):
+    call: str
+    strategy: str | None  # None for stock.
+    seconds: float
+    size: int  # The elements of its tensor arguments.
+    backward: bool
+
+
+class RegionChecked(Struct, tag=True):
+    """Records a region's call against stock on the same inputs."""
+
+    call: str
+    strategy: str
+    passed: bool
+    difference: float | None
+
+
 class GpuBusy(Struct, tag=True):
     """Records the GPU's busy time and its launches in the last step."""
 
@@ -201,6 +249,7 @@ class Mark(Struct, tag=True):
     observed: bool = True  # False where no operator was hooked, so that the script ran at its own speed.
     model: ModelCall | None = None
     lines: list[tuple[str, str, float]] = field(default_factory=list)  # Sampled: line, callee, seconds.
+    modules: dict[int, ModuleTime] = field(default_factory=dict)  # By the index of a `ModuleCalled`.
 
 
 class SetupEnded(Struct, tag=True):
@@ -227,6 +276,10 @@ Event = (
     | Trialled
     | Updated
     | Checked
+    | ModuleCalled
+    | RegionTraced
+    | RegionTimed
+    | RegionChecked
     | GpuBusy
     | Mark
     | SetupEnded

@@ -9,7 +9,7 @@ from uncliff.model.plan import EntryIndex, Plan, StartupSettings
 from uncliff.model.profile import OperatorProfile, Profile
 from uncliff.model.race import Race, Winner
 from uncliff.model.report import Finding, Proof, Speedup
-from uncliff.model.trials import LibraryTrial, ProcessTrials
+from uncliff.model.trials import LibraryTrial, ModuleTrial, ProcessTrials
 from uncliff.operators.lookup import family_of
 
 
@@ -50,13 +50,17 @@ class Evidence:
         kept = self.plan.startup_settings != StartupSettings()
         return [trial for trial in self.trials.libraries if trial.planned and kept]
 
+    def module_fixes(self) -> list[ModuleTrial]:
+        planned = {(each.call, each.strategy) for each in self.plan.module_regions}
+        return [each for each in self.trials.modules if (each.call, each.strategy) in planned]
+
     def optimizer_operators(self) -> list[OperatorProfile]:
         operators = self.profile.operators
         return [each for each in operators if {site.pass_ for site in each.sites} == {"optimizer"}]
 
     def optimizer_saving(self) -> float:
-        """Returns the seconds of each step that the plan's regions save, going by the least of their gains."""
-        speedup = min((region.speedup for region in self.plan.regions), default=1.0)
+        """Returns the seconds of each step that the optimizers' forms save, going by the least of their gains."""
+        speedup = min((region.speedup for region in self.plan.optimizer_regions), default=1.0)
         return sum(each.seconds_per_step for each in self.optimizer_operators()) * (1 - 1 / speedup)
 
     def expected_step_seconds(self) -> float:
@@ -64,7 +68,10 @@ class Evidence:
         if (threads := self.trials.threads) and self.plan.settings.threads and not self.profile.on_gpu:
             saved += (self.profile.step.heavy_operator_seconds - saved) * (1 - 1 / threads.speedup)
         saved += sum(trial.saves_seconds for trial in self.library_fixes()) + self.optimizer_saving()
-        return self.profile.step.seconds - min(saved, 0.9999 * self.profile.step.heavy_operator_seconds)
+        rest = self.profile.step.seconds - min(saved, 0.9999 * self.profile.step.heavy_operator_seconds)
+        modules = self.module_fixes()  # They were timed with all of the above in place.
+        within = max(sum(each.stock_seconds for each in modules), rest, 1e-12)
+        return rest * (1 - sum(each.saves_seconds for each in modules) / within)
 
     def share_of_limit(self, operators: list[OperatorProfile]) -> float | None:
         """Returns their roofline time over their measured time, or None where that is not known."""

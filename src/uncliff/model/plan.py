@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -121,15 +121,26 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
 
 OptimizerForm = Literal["loop", "foreach", "fused"]
+ModuleStrategy = Literal["replay", "compile", "graph"]
 
 
-class Region(Struct, frozen=True):
+class Region(Struct, frozen=True, omit_defaults=True):
     """A fix above the operator."""
 
-    kind: Literal["optimizer"]
-    target: str  # The rule of the update: "adam", "adamw" or "sgd".
-    strategy: OptimizerForm
+    kind: Literal["optimizer", "module"]
+    target: (
+        str  # The rule of an update ("adam", "adamw" or "sgd"), or the qualified name of a module's class.
+    )
+    strategy: OptimizerForm | ModuleStrategy
     speedup: float
+    # The rest are of a module.
+    call: str = ""  # A digest of its layers, its mode and its arguments' ranks. Empty for all its calls.
+    dynamic: bool = False  # Its sizes vary.
+    compile_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        if (self.kind == "module") != (self.strategy in get_args(ModuleStrategy)):
+            raise ValueError(f'"{self.strategy}" is no strategy for the kind "{self.kind}"')
 
 
 def entries_from(races: list[Race]) -> list[PlanEntry]:
@@ -181,6 +192,18 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     other_machines: list[Plan] = field(
         default_factory=list
     )  # In a mixed cluster: each further kind of rank's.
+
+    @property
+    def module_regions(self) -> list[Region]:
+        return [each for each in self.regions if each.kind == "module"]
+
+    @property
+    def optimizer_regions(self) -> list[Region]:
+        return [each for each in self.regions if each.kind != "module"]
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(each.compile_seconds for each in self.regions)
 
     @property
     def empty(self) -> bool:

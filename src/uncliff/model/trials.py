@@ -44,6 +44,24 @@ class OptimizerTrial(Struct, frozen=True):
     speedup: float
 
 
+class ModuleTrial(Struct, frozen=True, kw_only=True):
+    """One kind of call of a module, on stock and under a strategy, timed in turns inside the script."""
+
+    target: str
+    call: str
+    strategy: str
+    location: str | None = None
+    calls_per_step: float
+    compile_seconds: float
+    stock_seconds: float = 0.0  # Of each step, over both passes, and with the plan's entries.
+    speedup: float = 1.0
+    objection: str | None = None  # Why it was not timed, or may not go into the plan.
+
+    @property
+    def saves_seconds(self) -> float:
+        return self.stock_seconds * (1 - 1 / self.speedup)
+
+
 class LayoutTrial(Struct, frozen=True):
     """Holds the speed-up without channels-last kept between layers, and with it. Only old reports have one."""
 
@@ -92,6 +110,7 @@ class ProcessTrials(Struct, frozen=True):
     allocator: AllocatorTrial | None = None
     autograd: AutogradTrial | None = None
     optimizers: list[OptimizerTrial] = field(default_factory=list)
+    modules: list[ModuleTrial] = field(default_factory=list)
     layout: LayoutTrial | None = None
     libraries: list[LibraryTrial] = field(default_factory=list)
     on_cpu: CpuTrial | None = None

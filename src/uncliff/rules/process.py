@@ -162,7 +162,7 @@ SLOW_OPTIMIZER = Rule(
 
 @pytorch_check
 def slow_optimizer(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.plan.regions:
+    if not evidence.plan.optimizer_regions:
         return
     operators, trials = evidence.optimizer_operators(), evidence.trials.optimizers
     seconds = sum(each.seconds_per_step for each in operators)
@@ -172,7 +172,9 @@ def slow_optimizer(evidence: Evidence) -> Iterator[Finding]:
             f"{each.rule}: the {each.form} form ran {times(each.speedup)} faster than stock's {each.stock_form}"
             for each in trials
         ],
-        fix=", ".join(f"the {each.strategy} update, {times(each.speedup)}" for each in evidence.plan.regions),
+        fix=", ".join(
+            f"the {each.strategy} update, {times(each.speedup)}" for each in evidence.plan.optimizer_regions
+        ),
         layer="optimizer",
         location=location_of(operators),
         saves_seconds=evidence.optimizer_saving(),

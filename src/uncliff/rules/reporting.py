@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from uncliff.model.evidence import Evidence
 from uncliff.model.profile import Profile
 from uncliff.model.report import Finding, FixedBy, Report
-from uncliff.rules import gpu_host, gpu_kernels, process, script, slow_kernel, tensorflow
+from uncliff.rules import gpu_host, gpu_kernels, process, regions, script, slow_kernel, tensorflow
 from uncliff.rules.graph_tables import graph_facts
 from uncliff.rules.rule import Rule, pytorch_check, tensorflow_check
 from uncliff.rules.tables import charts_of, tables_of
@@ -21,9 +21,9 @@ _SCRIPT_CODES = {each.code for each in vars(script).values() if isinstance(each,
 
 def report_of(evidence: Evidence, subject: str, next_command: str | None) -> Report:
     checks = tensorflow_check if evidence.profile.graph else pytorch_check
-    modules = (slow_kernel, gpu_kernels, gpu_host, process, script, tensorflow)
+    modules = (slow_kernel, gpu_kernels, gpu_host, process, regions, script, tensorflow)
     findings = evidence.findings + checks.run(evidence, *modules)
-    if evidence.plan.regions:  # Those operators no longer run.
+    if evidence.plan.optimizer_regions:  # Those operators no longer run.
         replaced = {each.problem for each in evidence.optimizer_operators()}
         findings = [each for each in findings if each.problem not in replaced]
     # A costly operator with no fix still comes before a small saving.
@@ -38,7 +38,7 @@ def report_of(evidence: Evidence, subject: str, next_command: str | None) -> Rep
     findings.sort(key=lambda finding: (-seconds_at_stake(finding), finding.severity == "info"))
     verdict, summary = verdict_of(evidence, findings)
     findings = [replace(finding, fixed_by=_fixed_by(finding, evidence)) for finding in findings]
-    notes = [*evidence.notes, *phase_notes(evidence)]
+    notes = [*evidence.notes, *regions.region_notes(evidence), *phase_notes(evidence)]
     profile = _stored_profile(evidence, findings)
     if evidence.dropped and evidence.dropped not in summary:
         notes.append(f"A plan was tried and dropped, because {evidence.dropped}.")
@@ -77,7 +77,8 @@ def _fixed_by(finding: Finding, evidence: Evidence) -> FixedBy | None:
         process.TOO_MANY_THREADS.code: limits_threads,
         process.DENORMALS.code: plan.startup_settings.flush_denormals,
         process.PAGE_FAULTS.code: plan.settings.keep_freed_memory,
-        process.SLOW_OPTIMIZER.code: bool(plan.regions),
+        process.SLOW_OPTIMIZER.code: bool(plan.optimizer_regions),
+        regions.SLOW_MODULE.code: True,
         tensorflow.RUNTIME_SETTING.code: not plan.empty,
     }
     return "plan" if by_setting.get(finding.code, finding.problem in served) else None

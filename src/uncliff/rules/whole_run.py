@@ -65,7 +65,9 @@ def _whole_gain(evidence: Evidence, run: WholeRun) -> str | None:
     total, steps = sum(run.parts.values()), len(evidence.profile.step_seconds)
     # A first step does a steady step's work, and its set-up besides.
     saved = min(run.parts["steps"] + run.parts.get("warm-up steps", 0.0), steps * step_seconds)
-    saved *= 1 - 1 / gain
+    tracing = evidence.plan.compile_seconds
+    saved = saved * (1 - 1 / gain) - tracing
     longer = "" if run.finished else f"; a longer run comes nearer to {times(gain)}"
     figures = f"{duration(total)} -> {duration(total - saved)}"
+    figures += f", with {duration(tracing)} of tracing" if tracing else ""
     return f"about {times(total / (total - saved))} ({figures}), an estimate from {source}{longer}"

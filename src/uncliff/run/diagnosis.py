@@ -23,6 +23,7 @@ from uncliff.run.planning.planning import Options, Progress, evidence_from, make
 from uncliff.run.proof.confirm import Confirmer
 from uncliff.run.proof.gpu_experiments import observe_gpu
 from uncliff.run.proof.proving import prove
+from uncliff.run.proof.region_race import seconds_for_regions
 from uncliff.run.recording.recording import Recording
 from uncliff.run.recording.runner import ScriptRunner
 from uncliff.run.recording.script import Script, shell_line
@@ -70,10 +71,11 @@ def diagnose(
     if first.status:
         evidence.notes.insert(0, f"The script {failure}; this is what it did until then.")
 
+    budget = options.budget_seconds
+    usual = _OWN_GPU_SECONDS if evidence.profile.on_gpu else _OWN_SECONDS
+    allowed = usual if budget is None else _SHORTEST_STARTUP_SECONDS + 3 * budget
+
     def seconds_left() -> float:
-        budget = options.budget_seconds
-        usual = _OWN_GPU_SECONDS if evidence.profile.on_gpu else _OWN_SECONDS
-        allowed = usual if budget is None else _SHORTEST_STARTUP_SECONDS + 3 * budget
         return allowed + first.overhead_seconds - (time.monotonic() - start - runner.step_seconds)
 
     evidence.unproven = (
@@ -91,11 +93,15 @@ def diagnose(
         _adopt(evidence, options.plan)
     else:
         observe_gpu(evidence, first, None if evidence.unproven else runner.repeat, progress)
-        proof_seconds = 0.0 if evidence.unproven else _RESERVED_ROUNDS * first.overhead_seconds
+        proof_seconds = _RESERVED_ROUNDS * first.overhead_seconds
+        proof_seconds += seconds_for_regions(first, evidence.profile.step.seconds)
+        proof_seconds = 0.0 if evidence.unproven else proof_seconds
         planner(evidence, options, progress, seconds_left() - proof_seconds - _WORKER_START_SECONDS)
     if evidence.unproven is None:
         most_seconds = options.budget_seconds if options.plan else None
-        confirmer = Confirmer(runner, first, seconds_left, progress, most_seconds=most_seconds)
+        confirmer = Confirmer(
+            runner, first, seconds_left, progress, most_seconds=most_seconds, allowed_seconds=allowed
+        )
         earlier = read_cached(_proof_file(runner.script, options.plan), Proof) if options.plan else None
         prove(evidence, confirmer, experiment=not options.plan, earlier=earlier)
         _keep_if_undecided(evidence, runner.script, options.plan)

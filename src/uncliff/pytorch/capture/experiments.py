@@ -90,9 +90,10 @@ class Perturbation:
 
 
 def operators_changed_wholesale(plan: Plan) -> set[str]:
-    """Gives the operators that a setting changes, with or without an entry."""
+    """Gives the operators that a setting or a region changes, with or without an entry."""
     startup = plan.startup_settings
     changes = (
+        (plan.module_regions, (*CONVOLUTIONS, *MATRIX_PRODUCTS)),
         (startup.cudnn_benchmark or startup.miopen_nhwc, CONVOLUTIONS),
         (startup.miopen_database or startup.miopen_fast_find, CONVOLUTIONS),
         (startup.tunable_results or startup.rocblas, MATRIX_PRODUCTS),

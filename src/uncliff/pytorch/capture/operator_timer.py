@@ -30,11 +30,12 @@ from uncliff.pytorch.devices import device_name, timed_on
 from uncliff.pytorch.devices.gpus import gpu_of, is_capturing
 from uncliff.pytorch.devices.library_flags import current_flags
 from uncliff.pytorch.hooks.observer import unobserved
-from uncliff.pytorch.hooks.routable import is_routed
+from uncliff.pytorch.hooks.routable import HEAVY_OPERATORS, is_routed
 from uncliff.pytorch.tensors import Kernel, TensorOperands, as_tuple, describe_any
 
 _SAMPLED_CALLS = (0, 3, 15, 63, 255)  # Values drift as a model trains.
 _FEWEST_SAMPLED_ELEMENTS = 2**12  # A lighter call costs less than routing it to a candidate would.
+_CALL_SECONDS = 10e-6  # Of a heavy operator's time, that of dispatching or launching it.
 _GPU_VARIABLES = (
     *("AMD_", "GPU_", "HIP_", "HIPBLASLT_", "HSA_", "MIOPEN_", "ROCBLAS_", "ROCR_"),
     *("CUBLAS", "CUDA_", "CUDNN_", "NVIDIA_TF32", "DISABLE_ADDMM", "PYTORCH_", "TORCH_", "TRITON_"),
@@ -177,6 +178,9 @@ class OperatorTimer:
                 seconds = max(0.0, seconds - inner_seconds - totals.bookkeeping_seconds + bookkeeping_before)
                 self._exclude(calls)
             thread.operator_seconds += seconds
+            thread.operators, thread.work = thread.operators + 1, thread.work + id(calls)
+            if calls.problem.operator in HEAVY_OPERATORS:
+                thread.heavy_seconds += max(0.0, seconds - _CALL_SECONDS)
             recorder.add_call(index, seconds)
             if first:
                 with torch._C.DisableTorchFunction():

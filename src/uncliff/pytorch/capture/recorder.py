@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from uncliff.inprocess.events import EventLog, Job, Mark, ModelCall, State
+from uncliff.inprocess.events import EventLog, Job, Mark, ModelCall, ModuleTime, State
 from uncliff.inprocess.line_sampler import LineSampler
 from uncliff.inprocess.measured import Stopper
 from uncliff.inprocess.step_recorder import StepRecorder
@@ -30,7 +30,8 @@ class _Thread(threading.local):
     in_module = False
     in_operator = False
     in_optimizer = False
-    operator_seconds = 0.0
+    operator_seconds = heavy_seconds = 0.0
+    operators = work = 0  # A count of the calls, and a sum that tells their problems.
     gap: tuple[float, float, float] | None = None  # The clock, CPU time and time for data, as it began.
     makes_steps = False  # A thread that only fetches ahead is not the model waiting.
 
@@ -42,6 +43,7 @@ class Recorder(StepRecorder):
         self.has_model = False
         self.lines = LineSampler(self)
         self.at_mark: Callable[[StepKind], None] = lambda kind: None
+        self.module_times: dict[int, ModuleTime] = {}  # Since the last mark.
         self._gpus: list[GpuRuntime] = []
         super().__init__(job, log, stopper, State(framework_build(), {"cpu": device_name("cpu")}))
         self.setting_up = True
@@ -64,6 +66,10 @@ class Recorder(StepRecorder):
     ) -> Any:
         """Runs a call that is hooked above autograd, which the observer is not shown."""
         return run()
+
+    def leave_out(self, seconds: float) -> None:
+        """Takes a cost that comes once, such as tracing a region, out of the step in which it came."""
+        self.totals.bookkeeping_seconds += seconds
 
     def begin_gap(self) -> None:
         self.thread.gap = (self._clock(), time.thread_time(), self.totals.data_seconds)
@@ -115,6 +121,7 @@ class Recorder(StepRecorder):
 
     def complete(self, mark: Mark) -> None:
         totals = mark.totals
+        mark.modules, self.module_times = self.module_times, {}
         totals.packed_weight_bytes = kept_bytes()
         totals.compiled_graphs = compiled_graphs()
         totals.host_seconds = time.process_time() - totals.bookkeeping_seconds

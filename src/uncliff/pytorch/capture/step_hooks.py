@@ -21,6 +21,7 @@ from uncliff.inprocess.user_code import frames
 from uncliff.model.profile import StepKind
 from uncliff.process.import_hooks import on_import
 from uncliff.pytorch.capture.late_stages import LateStages, parameter_count, unfreeze_ahead_of_script
+from uncliff.pytorch.capture.module_times import ModuleTimes
 from uncliff.pytorch.capture.rank_waits import RankWaits
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.capture.sites import CallSites
@@ -28,6 +29,7 @@ from uncliff.pytorch.capture.spawned_ranks import refuse_spawned_ranks
 from uncliff.pytorch.capture.values import digest_loss, digest_output, needs_grad
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
 from uncliff.pytorch.hooks.observer import observe_this_thread, unobserved
+from uncliff.pytorch.regions.modules import is_supported
 
 # Later calls follow the tokens chosen so far, and rounding can flip a near tie.
 _COMPARED_CALLS_IN_GENERATE = 2
@@ -146,7 +148,10 @@ class StepHooks:
         # Not a global forward hook, which torch.compile would trace and warn about.
         call: Callable[..., Any] = torch.nn.Module._call_impl
         recorder, running = self._recorder, self._sites.running
-        outermost_call = torch.no_grad()(call) if recorder.job.mode == "no-grad" else call
+        inner_call = call
+        if recorder.job.mode == "profile" and is_supported():
+            inner_call = functools.partial(ModuleTimes(recorder).call, call)
+        outermost_call = torch.no_grad()(call) if recorder.job.mode == "no-grad" else inner_call
 
         @functools.wraps(call)
         @never_compiled
@@ -157,7 +162,7 @@ class StepHooks:
             try:
                 enclosed = recorder.thread.in_module or recorder.in_backward or recorder.thread.in_loader
                 if enclosed or not _has_parameters(module):
-                    return call(module, *args, **kwargs)
+                    return inner_call(module, *args, **kwargs)
                 key = f"{type(module).__name__}@{id(module)}"
                 start = self._begin("module", key, module)
                 recorder.thread.in_module = True

@@ -12,6 +12,7 @@ from uncliff.pytorch.hooks import dispatch, routable
 from uncliff.pytorch.policies.coverage import Coverage
 from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.policies.settings import apply_settings
+from uncliff.pytorch.regions.modules import apply_module_regions
 from uncliff.pytorch.regions.optimizers import apply_regions
 
 _active: dict[dispatch.Policy, list[str]] = {}  # With the operators that each needs hooked.
@@ -42,10 +43,16 @@ def activate_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> N
     activate_policy(coverage, kernels.operators, undo)
 
 
-def prepare_plan(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> PlannedKernels:
+def prepare_plan(
+    plan: Plan,
+    undo: ExitStack,
+    warn: Callable[[str], None],
+    on_traced: Callable[[float], None] = lambda seconds: None,
+) -> PlannedKernels:
     """Applies the plan's settings and regions, and returns the policy of its entries."""
     apply_settings(plan, undo, warn)
-    apply_regions(plan.regions, undo)
+    apply_regions(plan.optimizer_regions, undo)
+    apply_module_regions(plan.module_regions, undo, on_traced)
     return planned_kernels(plan, warn)
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 
-from uncliff.pytorch.regions.strategy import Strategy
-
-if TYPE_CHECKING:
-    from torch.fx import GraphModule
+from uncliff.pytorch.regions.reference import Reference, with_every_gradient
+from uncliff.pytorch.regions.strategy import Declined, Strategy
+from uncliff.pytorch.tensors import kind_of_tensor
 
 _SETTINGS = {
     "donated_buffer": False,  # Or `retain_graph=True` raises.
@@ -20,15 +19,20 @@ _SETTINGS = {
     "backward_pass_autocast": "off",
     "enable_autograd_cache": False,
 }
+_OWN_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")  # Of AOTAutograd's kinds of output.
 
 
-def lower(graph: GraphModule, example_inputs: Sequence[Any], strategy: Strategy) -> Callable[..., Any]:
-    """Returns a function that takes the graph's inputs, and that autograd can follow."""
+def lower(
+    graph: GraphModule, example_inputs: Sequence[Any], strategy: Strategy
+) -> tuple[Callable[..., Any], Reference]:
+    """Returns a function that takes the graph's inputs and that autograd can follow, and stock's like it."""
     from torch._functorch import config, partitioners
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    name = "uncliff.pytorch.regions.fusion"
-    fusion = importlib.import_module(name) if strategy.fuses and importlib.util.find_spec(name) else None
+    from uncliff.pytorch.regions import fusion
+
+    _decline_what_would_show(graph, example_inputs)
+    reference = Reference(graph, example_inputs)
 
     def build(aten: GraphModule, inputs: Sequence[Any]) -> Any:
         built = strategy.build(aten, inputs)
@@ -39,27 +43,81 @@ def lower(graph: GraphModule, example_inputs: Sequence[Any], strategy: Strategy)
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
+    def build_forward(aten: GraphModule, inputs: Sequence[Any]) -> Any:
+        _note_effects(reference, trains=True)
+        return build(aten, inputs)
+
     def build_inference(aten: GraphModule, inputs: Sequence[Any]) -> Any:
-        return build(fusion.fuse(aten, inputs) if fusion else aten, inputs)
+        _note_effects(reference, trains=False)
+        return build(fused(aten), inputs)
+
+    def fused(aten: GraphModule) -> GraphModule:
+        reference.draws = any(map(_draws, aten.graph.nodes))
+        inputs = [node.meta.get("val") for node in aten.graph.find_nodes(op="placeholder")]
+        return fusion.fuse(aten, inputs) if strategy.fuses else aten
 
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-        if fusion:
-            joint = fusion.fuse(
-                joint, [node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder")]
-            )
-        if strategy.recomputes:
-            return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
-        return partitioners.default_partition(joint, inputs, **options)
+        recomputing = partitioners.min_cut_rematerialization_partition
+        split = recomputing if strategy.recomputes else partitioners.default_partition
+        return split(fused(joint), inputs, **options)
 
-    if fusion:
-        graph = fusion.before_autograd(graph)
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with config.patch(settings), torch.fx.traceback.preserve_node_meta():
-        return aot_module_simplified(
-            graph,
+        compiled = aot_module_simplified(
+            fusion.before_autograd(graph) if strategy.fuses else graph,
             example_inputs,
-            fw_compiler=build,
-            bw_compiler=build,
-            inference_compiler=build_inference,
+            fw_compiler=build_forward,  # type: ignore[arg-type]
+            bw_compiler=build,  # type: ignore[arg-type]
+            inference_compiler=build_inference,  # type: ignore[arg-type]
             partition_fn=partition,
         )
+    return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
+
+
+def _decline_what_would_show(graph: GraphModule, example_inputs: Sequence[Any]) -> None:
+    for each in example_inputs:
+        if isinstance(each, Tensor) and (type(each) not in (Tensor, nn.Parameter) or kind_of_tensor(each)):
+            raise Declined("one of its tensors is not a plain array")
+    for node in graph.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and name != "autograd_function_apply":
+            raise Declined(f"it uses {name}")
+    # All outputs come from one node of autograd's, so no gradient would flow from one of them to another.
+    outputs = {each for each in graph.graph.output_node().all_input_nodes if _has_history(each)}
+    following: set[Node] = set()
+    for node in graph.graph.nodes:
+        if any(each in outputs or each in following for each in node.all_input_nodes):
+            if node in outputs:
+                raise Declined("it hands out a tensor that another of its results is computed from")
+            following.add(node)
+
+
+def _has_history(node: Node) -> bool:
+    return node.op != "placeholder" and getattr(node.meta.get("example_value"), "requires_grad", False)
+
+
+def _note_effects(reference: Reference, *, trains: bool) -> None:
+    """Tells the reference what AOTAutograd has found out about the graph."""
+    found = torch._guards.TracingContext.get().fw_metadata
+    assert found is not None
+    if len(found.input_info) != reference.input_count:
+        raise Declined("it writes to tensors that share memory")
+    if any(each.mutates_metadata or (each.mutates_data and each.requires_grad) for each in found.input_info):
+        raise Declined("it changes the shape of an argument, or writes to one that has a gradient")
+    reference.written = [place for place, each in enumerate(found.input_info) if each.mutates_data]
+    if trains:
+        found.bw_donated_idxs = []  # Or the backward pass goes by the setting that it finds as it runs.
+        kinds = {
+            place: each.output_type.name for place, each in enumerate(found.output_info) if each.requires_grad
+        }
+        if any("intermediate" in kind for kind in kinds.values()):
+            raise Declined("its results share memory")
+        reference.differentiable = [place for place, kind in kinds.items() if kind in _OWN_OUTPUTS]
+
+
+def _draws(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
+    given = dict(zip(names, node.args, strict=False), **node.kwargs)
+    return "dropout_p" not in names or bool(given.get("dropout_p"))

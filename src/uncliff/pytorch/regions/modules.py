@@ -1,32 +1,175 @@
-"""Hooks the `forward` of chosen classes of module. Other classes are not touched, and cost nothing."""
+"""Hooks the `forward` of chosen classes of module. Other classes are not touched, and cost nothing.
+
+No instance is changed, so its `state_dict`, its own hooks, its copies and its pickles are stock's.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from uncliff.pytorch.hooks.dynamo import is_compiling
+from uncliff.errors import tolerate
+from uncliff.model.plan import Region
+from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
+from uncliff.pytorch.regions.calls import CallKind, is_watched, kind_of_call
 from uncliff.pytorch.regions.runner import Runner
-from uncliff.pytorch.regions.strategy import Build, Strategy
+from uncliff.pytorch.regions.strategy import STRATEGIES, Build, Strategy
+from uncliff.pytorch.regions.tracing import Forward
+
+# Takes the kind of call, stock's `forward`, the module, and the arguments, and makes the call.
+Handler = Callable[[CallKind, Forward, nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+# By the qualified name of a class, and then by the digest of a kind of call. An empty digest takes all others.
+Handlers = Mapping[str, Mapping[str, Handler]]
+
+OLDEST_PYTORCH = "2.10"
+_TRACING_ALLOWANCE = 10.0  # Times what the race's tracing took, for sizes and modes that it never saw.
+_LEAST_TRACING_SECONDS = 60.0
+
+_lock = threading.RLock()
+_layers: dict[object, Handlers] = {}  # The latest serves.
+_serving: Handlers = {}
+_hooked: dict[
+    type, tuple[Forward, Forward]
+] = {}  # By the class that defines it: stock's `forward`, and ours.
+
+
+def is_supported() -> bool:
+    return bool(torch.__version__ >= OLDEST_PYTORCH)
+
+
+def can_hook(module: nn.Module) -> bool:
+    """Tells whether this module's calls reach its class's `forward`, which is plain Python."""
+    kind = type(module)
+    plain = isinstance(inspect.getattr_static(kind, "forward"), types.FunctionType)
+    return plain and "forward" not in vars(module) and not kind.__module__.startswith(_WRAPPERS)
+
+
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit", "torch.fx")
+
+
+def handle_calls(handlers: Handlers, undo: contextlib.ExitStack) -> None:
+    """Sends the calls of these classes to their handlers, and those of classes that are yet to be defined."""
+    key = object()
+
+    def end() -> None:
+        with _lock:
+            _layers.pop(key, None)
+            _refresh()
+
+    with _lock:
+        _layers[key] = handlers if is_supported() else {}
+        undo.callback(end)
+        _refresh()
+
+
+def apply_module_regions(
+    regions: list[Region],
+    undo: contextlib.ExitStack,
+    on_traced: Callable[[float], None] = lambda seconds: None,
+) -> None:
+    handlers: dict[str, dict[str, Handler]] = {}
+    for region in regions:
+        handlers.setdefault(region.target, {})[region.call] = runner_for(region, on_traced)
+    handle_calls(handlers, undo)
+
+
+def runner_for(region: Region, on_traced: Callable[[float], None]) -> Runner:
+    seconds = max(_TRACING_ALLOWANCE * region.compile_seconds, _LEAST_TRACING_SECONDS)
+    return Runner(
+        STRATEGIES[region.strategy], dynamic=region.dynamic, most_seconds=seconds, on_traced=on_traced
+    )
 
 
 @contextlib.contextmanager
 def running(kind: type[nn.Module], strategy: Strategy | Build, dynamic: bool = False) -> Iterator[Runner]:
     """Runs every module of this class under a strategy, and raises where a plan would fall back to stock."""
-    if not isinstance(strategy, Strategy):
-        strategy = Strategy("trial", strategy)
-    runner, stock = Runner(strategy, dynamic, strict=True), kind.forward
 
-    @functools.wraps(stock)
-    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return stock(module, *args, **kwargs) if is_compiling() else runner(stock, module, args, kwargs)
+    class Strict(Runner):
+        def _decline(self, error: BaseException) -> None:
+            raise error
 
-    kind.forward = forward
-    try:
+    runner = Strict(
+        strategy if isinstance(strategy, Strategy) else Strategy("trial", strategy), dynamic=dynamic
+    )
+    with contextlib.ExitStack() as undo:
+        handle_calls({kind.__qualname__: {"": runner}}, undo)
         yield runner
-    finally:
-        kind.forward = stock
+
+
+def _refresh() -> None:
+    global _serving
+    _serving = next(reversed(_layers.values()), {})
+    if any(_layers.values()):
+        nn.Module.__init_subclass__ = classmethod(_on_new_class)  # type: ignore[assignment,method-assign]
+        waiting = [nn.Module]
+        while waiting:
+            _hook_if_named(kind := waiting.pop())
+            waiting += type.__subclasses__(kind)
+        return
+    if getattr(vars(nn.Module).get("__init_subclass__"), "__func__", None) is _on_new_class:
+        del nn.Module.__init_subclass__
+    while _hooked:
+        owner, (stock, ours) = _hooked.popitem()
+        if vars(owner).get("forward") is ours:  # Otherwise the script has wrapped it, and it passes calls on.
+            owner.forward = stock  # type: ignore[attr-defined]
+
+
+def _on_new_class(kind: type[nn.Module], /, **options: Any) -> None:
+    super(nn.Module, kind).__init_subclass__(**options)
+    with _lock, tolerate(Exception):
+        _hook_if_named(kind)
+
+
+def _hook_if_named(kind: type[nn.Module]) -> None:
+    if any(kind.__qualname__ in each for each in _layers.values()):
+        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+        stock = vars(owner)["forward"]
+        if owner not in _hooked and owner is not nn.Module and isinstance(stock, types.FunctionType):
+            _hooked[owner] = stock, _hook_for(stock)
+            owner.forward = _hooked[owner][1]  # type: ignore[attr-defined]
+
+
+def _hook_for(stock: types.FunctionType) -> Forward:
+    # TorchScript compiles stock's source with this function's variables, so they must hide none of its globals.
+    stock_, route_, is_compiling_ = stock, _Route(stock), is_compiling
+    compiler_ = _CompilerInUse(torch._C._dynamo.eval_frame.get_eval_frame_callback)
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling_() or compiler_():
+            return stock_(module, *args, **kwargs)
+        return route_(module, args, kwargs)
+
+    hook = types.FunctionType(
+        never_compiled(forward).__code__, stock.__globals__, closure=forward.__closure__
+    )
+    functools.update_wrapper(hook, stock).__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    return hook
+
+
+class _CompilerInUse(functools.partial[Any]):
+    def __reduce__(self) -> Any:
+        """Makes a class that is pickled by value, as cloudpickle does, call stock and need no uncliff."""
+        return functools.partial, (bool, True)
+
+
+class _Route:
+    def __init__(self, stock: Forward) -> None:
+        self._stock = stock
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (handlers := _serving.get(type(module).__qualname__)) and not is_watched():
+            kind = kind_of_call(module, args, kwargs)
+            if handler := handlers.get(kind.digest) or handlers.get(""):
+                return handler(kind, self._stock, module, args, kwargs)
+        return self._stock(module, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return object, ()

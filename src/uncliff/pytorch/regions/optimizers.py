@@ -38,7 +38,7 @@ _Chooser = Callable[[str, OptimizerForm, list[Tensor], _Update], None]
 
 
 def apply_regions(regions: list[Region], undo: ExitStack) -> None:
-    forms = {each.target: each.strategy for each in regions}
+    forms = {each.target: form for each in regions for form in _FUNCTIONS if form == each.strategy}
     if forms:
         _swap(lambda rule, stock, parameters, update: update(forms.get(rule, stock)), undo)
 

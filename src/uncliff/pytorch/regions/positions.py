@@ -35,7 +35,8 @@ class Items:
 def looked_up_by_position(lookups: dict[str, Callable[..., Any]]) -> Iterator[None]:
     """Makes this thread's trace read such items from its argument `items`, and notes how each is found."""
     from torch._dynamo.source import AttrSource, LocalSource, get_local_source_name
-    from torch._dynamo.variables import ConstDictVariable, ListVariable, SymNodeVariable, VariableTracker
+    from torch._dynamo.variables import ConstDictVariable, ListVariable, VariableTracker
+    from torch._dynamo.variables.tensor import SymNodeVariable
 
     thread = threading.get_ident()
     names: dict[str, str] = {}

@@ -4,61 +4,103 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from uncliff.errors import raise_if_interruption
-from uncliff.pytorch.regions.strategy import Strategy
-from uncliff.pytorch.regions.tracing import Forward, Trace, trace
+from uncliff.pytorch.devices.gpus import is_capturing
+from uncliff.pytorch.regions.calls import CallKind, has_inner_hooks
+from uncliff.pytorch.regions.strategy import Declined, Strategy
+from uncliff.pytorch.regions.tracing import Forward, Frame, GraphFailed, Trace, trace
 
-_MOST_TRACES = 6  # Of one kind of call.
-_tracing = threading.Lock()
-
-
-@dataclass
-class _Kind:
-    traces: list[Trace] = field(default_factory=list)
-    attempts: int = 0
+_MOST_TRACES = 4  # Of one kind of call. More would mean that the module's Python state keeps changing.
+_tracing = threading.Lock()  # A thread that finds it taken runs stock, and does not wait.
 
 
 class Runner:
-    """Traces a module's calls as they come, and keeps the traces."""
+    """Traces calls as they come, and keeps the traces.
 
-    def __init__(self, strategy: Strategy, dynamic: bool = False, strict: bool = False) -> None:
-        self.strategy = strategy
-        self.dynamic = dynamic  # Sizes are symbolic from the first trace on, and not only from the second.
-        self.strict = strict  # Failures are raised.
+    With `dynamic`, sizes are symbolic from the first trace on, and not only from the second. `on_traced` is given
+    the seconds of each attempt. No attempt begins once they add up to `most_seconds`.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        *,
+        dynamic: bool = False,
+        most_seconds: float = float("inf"),
+        on_traced: Callable[[float], None] = lambda seconds: None,
+    ) -> None:
+        self.strategy, self._dynamic = strategy, dynamic
+        self._most_seconds, self._on_traced = most_seconds, on_traced
+        self._traces: dict[CallKind, list[Trace]] = {}
+        self._attempts: Counter[CallKind] = Counter()
         self.seconds_tracing = 0.0
-        self.traces = 0
-        self.served = 0
+        self.traces = self.served = 0
         self.why_declined: str | None = None
-        self._kinds: dict[Hashable, _Kind] = {}
 
-    def __call__(self, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        shapes = tuple(min(size, 2) for each in args if isinstance(each, torch.Tensor) for size in each.shape)
-        kind = self._kinds.setdefault((type(module), torch.is_grad_enabled(), shapes), _Kind())
-        for each in kind.traces:
-            if frame := each.bind(module, args, kwargs):
-                self.served += 1
-                return each.function(**frame)
-        if kind.attempts < _MOST_TRACES and _tracing.acquire(blocking=False):
-            started = time.perf_counter()
-            try:
-                kind.attempts += 1
-                made = trace(forward, module, args, kwargs, self.strategy, self.dynamic or bool(kind.traces))
-                kind.traces.append(made)
-                self.traces += 1
-            except Exception as error:
-                raise_if_interruption(error)
-                if self.strict:
-                    raise
-                kind.attempts, self.why_declined = _MOST_TRACES, str(error)
-            finally:
-                _tracing.release()
-                self.seconds_tracing += time.perf_counter() - started
-            return self(forward, module, args, kwargs)
+    def __call__(self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if found := self.find(kind, forward, module, args, kwargs):
+            return self.run(kind, *found)
         return forward(module, *args, **kwargs)
+
+    def find(
+        self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any
+    ) -> tuple[Trace, Frame] | None:
+        """Returns the trace that holds for this call, which may have to be made. The call does not happen."""
+        for each in self._traces.get(kind, ()):
+            if frame := each.bind(module, args, kwargs):
+                return each, frame
+        if self._attempts[kind] >= _MOST_TRACES or self.seconds_tracing >= self._most_seconds:
+            return None
+        if is_capturing() or has_inner_hooks(module) or not _tracing.acquire(blocking=False):
+            return None
+        started, earlier = time.perf_counter(), self._traces.get(kind, [])
+        try:
+            self._attempts[kind] += 1
+            made = trace(forward, module, args, kwargs, self.strategy, self._dynamic or bool(earlier))
+            self._traces[kind] = [*earlier, made]
+            self.traces += 1
+        except Exception as error:
+            raise_if_interruption(error)
+            # If the call is at fault, stock is about to raise, and the next call may be a good one.
+            if type(error).__name__ != "TorchRuntimeError":
+                self._attempts[kind] = _MOST_TRACES
+            self._decline(error)
+            return None
+        finally:
+            _tracing.release()
+            self.seconds_tracing += (seconds := time.perf_counter() - started)
+            self._on_traced(seconds)
+        frame = made.bind(module, args, kwargs)
+        return (made, frame) if frame else None
+
+    def run(self, kind: CallKind, found: Trace, frame: Frame) -> Any:
+        """Makes the call by its trace. If the graph fails, stock makes it, and raises its own error if any."""
+        try:
+            self.served += 1
+            return found.function(**frame)
+        except GraphFailed as failure:
+            error = (failure.__cause__ or failure).with_traceback(None)
+        result = found.forward(frame["module"], *frame["args"], **frame["kwargs"])
+        self.give_up(kind)
+        self._decline(error)
+        return result
+
+    def give_up(self, kind: CallKind) -> None:
+        self._attempts[kind], self._traces[kind] = _MOST_TRACES, []
+
+    def _decline(self, error: BaseException) -> None:
+        while inner := getattr(error, "inner_exception", None):
+            error = inner
+        line = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")
+        if isinstance(error, Declined):
+            self.why_declined = line
+        elif type(error).__module__.startswith("torch._dynamo"):
+            self.why_declined = f"it is not one graph ({line})"
+        else:
+            self.why_declined = f"it failed ({type(error).__name__}: {line})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,21 @@ class Strategy:
     build: Build
     fuses: bool = True  # The graphs go through `fusion` first.
     recomputes: bool = False  # The backward graph may repeat light operators, to save fewer tensors.
+
+
+def _loading(module: str) -> Build:
+    """Imports a strategy's code only once there is a graph to build."""
+    return lambda graph, inputs: importlib.import_module(f"{__package__}.{module}").build(graph, inputs)
+
+
+STRATEGIES = {
+    each.name: each
+    for each in (
+        Strategy("replay", _loading("replay")),
+        Strategy("compile", _loading("inductor"), recomputes=True),
+        Strategy("graph", _loading("gpu_graphs"), fuses=False),
+    )
+}
 
 
 def build_eager(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:

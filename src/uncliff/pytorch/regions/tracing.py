@@ -16,16 +16,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
+from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions
 from uncliff.pytorch.regions.lowering import lower
+from uncliff.pytorch.regions.reference import Reference, restore
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 
 Forward = Callable[..., Any]
-_OLDEST_PYTORCH = "2.10"
+Frame = dict[str, Any]
 _DYNAMO_SETTINGS = {
     "automatic_dynamic_shapes": False,  # It keeps state that the script's own compiling would read.
     "specialize_float": True,
@@ -33,8 +36,17 @@ _DYNAMO_SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
     "use_recursive_dict_tags_for_guards": False,
     "suppress_errors": False,
+    "trace_numpy": False,  # Its random numbers would become PyTorch's.
     "reorderable_logging_functions": set(),
 }
+
+
+class GraphFailed(Exception):
+    """Says that a region's graph raised, before the call had any effect. Its cause is that error."""
+
+
+class _Intercepted(Exception):
+    """Carries the graph's inputs out of a call that is not to run."""
 
 
 @dataclass(frozen=True)
@@ -42,24 +54,55 @@ class Trace:
     """Stands in for the calls of `forward` that pass its guards."""
 
     forward: Forward
-    passes_guards: Callable[[dict[str, Any]], bool]
-    function: Callable[..., Any]  # Runs the graph, and then the call's effects on Python objects.
+    passes_guards: Callable[[Frame], bool]
+    function: (
+        types.FunctionType
+    )  # Takes a frame's values. It runs the graph, and then the Python side effects.
+    graph_name: str  # Among the function's globals.
+    compiled: Callable[..., Any]
+    reference: Reference
     lookups: dict[str, Callable[..., Any]]
     kept: tuple[object, ...]  # What the guards know by address, which must not be reused.
 
-    def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         """Returns the arguments for `function`, or None if this trace does not hold for the call."""
         frame = _frame(self.forward, module, args, kwargs, self.lookups)
         return frame if self.passes_guards(frame) else None
+
+    def graph_inputs(self, frame: Frame) -> tuple[Any, ...]:
+        """Returns what `compiled` and `reference` would be given in this call, which does not happen."""
+
+        def intercept(*inputs: Any) -> None:
+            raise _Intercepted(*inputs)
+
+        scope = self.function.__globals__ | {self.graph_name: intercept}
+        try:
+            types.FunctionType(self.function.__code__, scope)(**frame)
+        except _Intercepted as intercepted:
+            return intercepted.args
+        raise AssertionError("the trace did not call its graph")
 
 
 def _call(forward: Forward, module: nn.Module, args: Any, kwargs: Any, items: Any) -> Any:
     return forward(module, *args, **kwargs)
 
 
-def _frame(forward: Forward, module: nn.Module, args: Any, kwargs: Any, lookups: Any) -> dict[str, Any]:
+def _frame(forward: Forward, module: nn.Module, args: Any, kwargs: Any, lookups: Any) -> Frame:
     frame = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
     return {**frame, "items": positions.Items(lookups, frame)}
+
+
+def _failing_cleanly(compiled: Callable[..., Any], reference: Reference) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        state = reference.random_state()
+        try:
+            return compiled(*inputs)
+        except Exception as error:
+            raise_if_interruption(error)
+            restore(state)
+            raise GraphFailed from error
+
+    return run
 
 
 def trace(
@@ -71,8 +114,6 @@ def trace(
     dynamic: bool,
 ) -> Trace:
     """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
-    if torch.__version__ < _OLDEST_PYTORCH:
-        raise Declined(f"regions need PyTorch {_OLDEST_PYTORCH} or later")
     with _isolated(dynamic):
         from torch._dynamo import convert_frame
         from torch._guards import TracingContext, tracing
@@ -91,11 +132,13 @@ def trace(
         context = TracingContext(graph.fake_mode)
         context.tensor_to_context = graph.tensor_to_context
         with tracing(context):
-            scope[graph.backend_id] = lower(graph.graph_module, graph.example_inputs, strategy)
+            compiled, reference = lower(graph.graph_module, graph.example_inputs, strategy)
+        scope[graph.backend_id] = _failing_cleanly(compiled, reference)
         guards = output.build_guards(call.__code__, strict_error=True)
         kept = tuple(each() for each in guards._weakrefs.values())
         function = types.FunctionType(output.bytecode, scope)
-        return Trace(forward, guards.guard_manager.root.check, function, lookups, kept)
+        check = guards.guard_manager.root.check
+        return Trace(forward, check, function, graph.backend_id, compiled, reference, lookups, kept)
 
 
 @contextlib.contextmanager
@@ -105,6 +148,9 @@ def _isolated(dynamic: bool) -> Iterator[None]:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         undo.callback(random.setstate, random.getstate())
+        if threading.active_count() > 1:  # To put PyTorch's state back would make another thread draw twice.
+            ignoring = _only_for_other_threads(torch.random.set_rng_state)
+            undo.enter_context(mock.patch.object(torch.random, "set_rng_state", ignoring))
         from torch._dynamo import config, convert_frame, utils
         from torch.fx.experimental import _config as shapes_config
 
@@ -135,3 +181,8 @@ def _without_logs() -> Iterator[None]:
             handler.addFilter(is_from_elsewhere)
             undo.callback(handler.removeFilter, is_from_elsewhere)
         yield
+
+
+def _only_for_other_threads(function: Callable[..., None]) -> Callable[..., None]:
+    thread = threading.get_ident()
+    return lambda *args, **kwargs: None if threading.get_ident() == thread else function(*args, **kwargs)

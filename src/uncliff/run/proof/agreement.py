@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import Literal
 
-from uncliff.inprocess.events import Checked, Digest
+from uncliff.inprocess.events import Checked, Digest, RegionChecked
 from uncliff.model.report import Agreement
 
 StepDigests = list[list[Digest]]
@@ -79,7 +79,7 @@ def agreement_by_calls(
     stock: StepDigests,
     plan: StepDigests,
     checked: StepDigests,
-    calls: list[Checked],
+    calls: Sequence[Checked | RegionChecked],
     dtypes: set[str],
 ) -> Agreement:
     """Judges outputs by the calls of a checking run, which all passed: a loop amplifies any rounding.

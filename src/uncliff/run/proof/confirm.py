@@ -12,7 +12,7 @@ from statistics import fmean, geometric_mean, median
 from msgspec.structs import replace
 
 from uncliff.frameworks import PYTORCH, framework_of
-from uncliff.inprocess.events import Checked, Mode
+from uncliff.inprocess.events import Checked, Mode, RegionChecked
 from uncliff.model.plan import MOST_MEMORY_GROWTH, Plan, PlanEntry, StartupSettings
 from uncliff.model.report import Agreement, Proof, Round, Speedup
 from uncliff.model.trials import AllocatorTrial
@@ -97,13 +97,15 @@ class Confirmer:
         announce: Callable[[str], None],
         *,
         most_seconds: float | None = None,
+        allowed_seconds: float = 0.0,
     ) -> None:
         """Prepares a proof.
 
         `seconds_left` does not count the script's own steps; `most_seconds`, for the rounds, does.
+        `allowed_seconds` is what the whole command had.
         """
         self._runner, self.first = runner, first
-        self._seconds_left = seconds_left
+        self.seconds_left, self.allowed_seconds = seconds_left, allowed_seconds
         self._announce = announce
         self._most_seconds = most_seconds
         self._notes: list[str] = []
@@ -114,13 +116,13 @@ class Confirmer:
         return self._runner.has_mixed_ranks
 
     def can_afford(self, runs: int) -> bool:
-        return self._seconds_left() > runs * self.first.overhead_seconds
+        return self.seconds_left() > runs * self.first.overhead_seconds
 
     def repeat(self, label: str, mode: Mode, plan: Plan | None) -> Recording:
         self._announce(label)
         run = self._runner.repeat(self.first, mode, plan)
         self._note_warnings(run)
-        if ending := self._bad_ending(run, mode):
+        if ending := self._bad_ending(run, mode, plan):
             arm = "with the plan" if plan else "again without a plan"
             raise RepeatFailed(f"Run {arm}, the script {ending}.", blames_plan=plan is not None)
         return run
@@ -128,13 +130,13 @@ class Confirmer:
     def _note_warnings(self, run: Recording) -> None:
         self._notes += [f"With the plan: {text}" for text in run.state.warnings]
 
-    def _bad_ending(self, run: Recording, mode: Mode) -> str | None:
+    def _bad_ending(self, run: Recording, mode: Mode, plan: Plan | None) -> str | None:
         steps, wanted = len(run.steps), len(self.first.steps)
         if run.status:
             return f"{describe_status(run.status)} ({run.last_error_line})"
         if steps < min(2, wanted):
             return "did not repeat its steps"
-        if mode == "time" and steps < wanted and run.wall_seconds >= repeat_seconds(self.first):
+        if mode == "time" and steps < wanted and run.wall_seconds >= repeat_seconds(self.first, plan):
             return f"stalled after {steps} of {wanted} steps"
         return None
 
@@ -162,7 +164,10 @@ class Confirmer:
             agreement, found = self._agreement(plan, stock, planned)
             faults += found
             rest = replace(plan, entries=without_entries(plan.entries, [entry for entry, _ in found]))
-            if agreement.status == "differ" and not found and plan.regions:  # No call check sees these.
+            if agreement.status == "differ" and not found and plan.module_regions:
+                rest = replace(plan, regions=plan.optimizer_regions)
+                self._notes.append("The modules' regions were dropped: with them, the results changed.")
+            elif agreement.status == "differ" and not found and plan.regions:  # No call check sees these.
                 rest = replace(plan, regions=[])
                 self._notes.append("The optimizer's faster form was dropped: with it, the results changed.")
             if rest != plan and not rest.empty:
@@ -202,7 +207,7 @@ class Confirmer:
         if self._in_turns:
             self._announce("Timing stock and the plan in turns")
             pair = run_in_turns(self._runner, self.first, plan)
-            if pair and not any(self._bad_ending(run, "time") for run in pair):
+            if pair and not any(self._bad_ending(run, "time", plan) for run in pair):
                 self._note_warnings(pair[1])
                 return pair
             self._in_turns = False  # If the plan is to blame, it fails alone too.
@@ -236,7 +241,8 @@ class Confirmer:
         first, ours, theirs = self.first, _digests(planned), _digests(stock)
         dtypes = {entry.problem.dtype for entry in plan.entries}
         dtypes |= {"bfloat16" for entry in plan.entries if entry.lowers_precision}
-        can_check = bool(plan.entries) and self._runner.ranks == 1 and framework_of(plan.machine) is PYTORCH
+        checkable = bool(plan.entries or plan.module_regions)
+        can_check = checkable and self._runner.ranks == 1 and framework_of(plan.machine) is PYTORCH
         # A library's start-up setting changes calls in a way that one process cannot show both sides of.
         by_calls = can_check and plan.startup_settings == StartupSettings() and not has_losses(theirs)
 
@@ -261,8 +267,11 @@ class Confirmer:
         calls = run.events(Checked)
         if faults := [(plan.entries[call.entry], call) for call in calls if not call.passed]:
             return replace(agreement, status="differ"), faults
+        regions = run.events(RegionChecked)
+        if not all(each.passed for each in regions):
+            return replace(agreement, status="differ"), []
         if by_calls:
-            agreement = agreement_by_calls(agreement, theirs, ours, _digests(run), calls, dtypes)
+            agreement = agreement_by_calls(agreement, theirs, ours, _digests(run), [*calls, *regions], dtypes)
         return agreement, []
 
     def _rounds(self, before: list[Round], pairs: list[_Pair]) -> list[Round]:
@@ -290,7 +299,7 @@ class Confirmer:
         own_seconds = next_seconds - sum(seconds for run in pairs[-1] for seconds in run.step_seconds)
         in_time = sum(map(wall_seconds, pairs)) + next_seconds <= (self._most_seconds or _PROOF_SECONDS)
         few_rounds = len(pairs) < _ROUNDS_OF_LONG_STEPS
-        if own_seconds > self._seconds_left() or not (in_time or (few_rounds and not self._most_seconds)):
+        if own_seconds > self.seconds_left() or not (in_time or (few_rounds and not self._most_seconds)):
             return False
         vague = speedup.high > _VAGUE_INTERVAL * speedup.low and speedup.low > 1
         return not is_decided(speedup) or (vague and few_rounds and next_seconds < _QUICK_ROUND_SECONDS)

@@ -15,7 +15,7 @@ from uncliff.model.race import Race
 from uncliff.model.report import Proof
 from uncliff.rules.verdict import changed_results
 from uncliff.run.planning.planning import race_runners_up
-from uncliff.run.proof import pytorch_experiments, tensorflow_experiments
+from uncliff.run.proof import pytorch_experiments, region_race, tensorflow_experiments
 from uncliff.run.proof.confirm import Confirmation, Confirmer, RepeatFailed
 
 
@@ -30,6 +30,7 @@ class Experiment:
 
 EXPERIMENTS = [
     Experiment(pytorch_experiments.try_optimizer_forms, PYTORCH, changes_plan=True),
+    Experiment(region_race.try_regions, PYTORCH, changes_plan=True),
     Experiment(pytorch_experiments.try_winners_in_model, PYTORCH, changes_plan=True),
     Experiment(pytorch_experiments.try_without_autograd, PYTORCH),
     Experiment(tensorflow_experiments.try_settings, TENSORFLOW, changes_plan=True),

@@ -29,7 +29,8 @@ def try_winners_in_model(evidence: Evidence, confirmer: Confirmer) -> None:
     """Times narrow winners inside the script, where a win on a warm operator can vanish."""
     narrow = any(entry.speedup < SURE_SPEEDUP and not entry.packs_weights for entry in evidence.plan.entries)
     if narrow and confirmer.can_afford(runs=3):  # The proof's two must still fit.
-        trial = confirmer.repeat("Trying the winners in the model", "trial", evidence.plan)
+        plan = replace(evidence.plan, regions=evidence.plan.optimizer_regions)
+        trial = confirmer.repeat("Trying the winners in the model", "trial", plan)
         evidence.races = after_trial(evidence.races, evidence.plan, trial)
         evidence.plan = replace(evidence.plan, entries=entries_from(evidence.races))
         drop_if_negligible(evidence)

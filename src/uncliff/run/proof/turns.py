@@ -64,7 +64,7 @@ def steps_in_a_sample(first: Recording) -> int:
 
 def run_in_turns(runner: ScriptRunner, first: Recording, plan: Plan) -> tuple[Recording, Recording] | None:
     """Repeats the first run's steps on stock and with the plan. Gives None if the two cannot share."""
-    seconds = repeat_seconds(first)
+    seconds = repeat_seconds(first, plan)
     results: list[RunResult] = []
 
     def job(plan: Plan | None) -> Job:

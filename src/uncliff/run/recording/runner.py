@@ -118,14 +118,14 @@ class ScriptRunner:
         return recording
 
 
-def repeat_seconds(first: Recording) -> float:
+def repeat_seconds(first: Recording, plan: Plan | None) -> float:
     """Gives a repeat's time limit, which only a hang should reach."""
-    return 3 * first.wall_seconds + 30
+    return 3 * (first.wall_seconds + (plan.compile_seconds if plan else 0)) + 30
 
 
 def repeating_job(first: Recording, mode: Mode, plan: Plan | None, seed: int) -> Job:
     """Makes the job that stops where the first run did."""
-    limit = Limit(repeat_seconds(first), repeat_seconds(first))
+    limit = Limit(repeat_seconds(first, plan), repeat_seconds(first, plan))
     if first.steps:  # A rank may have made none.
         limit = replace(limit, marks=first.marks_of_steps(), last_step_marks=first.marks_of_last_step())
     return Job(mode, limit, seed, plan, first.state.errors)

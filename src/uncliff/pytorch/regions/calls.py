@@ -1,0 +1,91 @@
+"""Sorts a module's calls into kinds, and tells those that a region must leave to stock."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
+from torch.nn.modules import module as module_globals
+
+_C: Any = torch._C
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}") for name in _HOOKS]
+
+
+class CallKind(NamedTuple):
+    """Is equal for calls that one trace may serve, such as those of all layers of a decoder as it decodes."""
+
+    digest: str  # The same in every process. Plans hold it.
+    classes: int  # Tells apart modules whose classes only share their names, as parametrized ones do.
+
+
+_structures: dict[int, tuple[int, int, object]] = {}  # By the module's address.
+
+
+def kind_of_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
+    """Goes by the module's layers and mode, and by its tensor arguments apart from their sizes over one."""
+    layers, classes, _ = _structures.get(id(module)) or _learn_structure(module)
+    tensors = [
+        (each.dtype, each.is_cpu, each.requires_grad, *[size > 1 for size in each.shape])
+        for each in (*args, *kwargs.values())
+        if type(each) is Tensor and not each.is_nested
+    ]
+    return _kind(layers, classes, module.training, torch.is_grad_enabled(), *tensors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(layers: int, classes: int, *form: object) -> CallKind:
+    return CallKind(f"{zlib.crc32(repr(form).encode(), layers):08x}", classes)
+
+
+def _learn_structure(module: nn.Module) -> tuple[int, int, object]:
+    parts = list(nn.Module.modules(module))
+    layers = [
+        (
+            type(part).__qualname__,
+            [getattr(part, name, None) for name in ("stride", "dilation")] if _is_convolution(part) else None,
+            [tuple(each.size()) for each in part._parameters.values() if type(each) is nn.Parameter],
+        )
+        for part in parts
+    ]
+    address, known = id(module), _structures
+    watcher = weakref.ref(module, lambda _: known.pop(address, None))
+    known[address] = found = zlib.crc32(repr(layers).encode()), hash(tuple(map(type, parts))), watcher
+    return found
+
+
+def _is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.conv._ConvNd)
+
+
+def is_watched() -> bool:
+    """Tells whether a mode, a transform, a tracer or a hook expects to see each operator or module."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _symbolic_trace._is_fx_tracing_flag
+        or forward_ad._current_level >= 0
+        or any(_GLOBAL_HOOKS)
+        # Checkpointing needs its second forward pass to save the same tensors as the first.
+        or _C._autograd._top_saved_tensors_default_hooks(False)
+        or torch.is_anomaly_enabled()
+    )
+
+
+def has_inner_hooks(module: nn.Module) -> bool:
+    """Looks for hooks on submodules, other than those that compute a weight. A module's own run outside."""
+    return any(
+        not type(hook).__module__.startswith("torch.nn.utils.")
+        for part in nn.Module.modules(module)
+        if part is not module
+        for name in _HOOKS
+        for hook in getattr(part, name).values()
+    )

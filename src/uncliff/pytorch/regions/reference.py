@@ -1,0 +1,143 @@
+"""Keeps a region's graph in stock's own operators, for checks and for the gradients that a trace cannot give."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import GraphModule
+
+RandomState = list[tuple[torch.Generator, Tensor]]
+
+
+class Reference:
+    """Runs Dynamo's graph as stock would, and leaves its inputs as they are."""
+
+    def __init__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> None:
+        nodes = copy.deepcopy(graph.graph)
+        for node in nodes.nodes:
+            node.meta = {}
+        self._graph = GraphModule(graph, nodes)
+        self.input_count = len(example_inputs)
+        self._devices = {each.device for each in example_inputs if isinstance(each, Tensor)}
+        kinds = {"cpu", *(each.type for each in self._devices)}
+        self._autocast = [(it, torch.get_autocast_dtype(it), torch.is_autocast_enabled(it)) for it in kinds]
+        self.autocast_dtypes = {dtype for _, dtype, enabled in self._autocast if enabled}
+        # Tracing finds these out.
+        self.draws = False  # Random numbers.
+        self.written: list[int] = []  # The places of inputs.
+        self.differentiable: list[int] = []  # The places of the outputs that come from the region's own node.
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        with contextlib.ExitStack() as modes:
+            for kind, dtype, enabled in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    modes.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            outputs: Sequence[Any] = self._graph.forward(*inputs)
+            return outputs
+
+    def with_copies(self, inputs: Sequence[Any]) -> list[Any]:
+        """Returns the inputs, with copies of those that the graph writes to."""
+        copies = list(inputs)
+        for place in self.written:
+            copies[place] = copies[place].clone()
+        return copies
+
+    def random_state(self) -> RandomState:
+        if not self.draws:
+            return []
+        generators = [torch.default_generator]
+        for device in self._devices - {torch.device("cpu")}:
+            module = torch.get_device_module(device)
+            cards = getattr(module, "default_generators", None)
+            generators.append(cards[device.index] if cards else module._get_default_mps_generator())
+        return [(each, each.get_state()) for each in generators]
+
+    @contextlib.contextmanager
+    def drawing_from(self, state: RandomState) -> Iterator[None]:
+        now = self.random_state()
+        restore(state)
+        try:
+            yield
+        finally:
+            restore(now)
+
+
+def restore(state: RandomState) -> None:
+    for generator, values in state:
+        generator.set_state(values)
+
+
+def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> Callable[..., Any]:
+    """Adds what AOTAutograd lacks: gradients of gradients, and None for an input that no used output reads.
+
+    In those two cases the forward pass is repeated on stock, whose gradients replace the region's.
+    """
+
+    def run(*given: Any) -> Any:
+        inputs, state = reference.with_copies(given), reference.random_state()
+        outputs = compiled(*given)
+        numbers = {place: outputs[place].output_nr for place in reference.differentiable}
+        places = [
+            place for place, each in enumerate(inputs) if isinstance(each, Tensor) and each.requires_grad
+        ]
+        versions = [inputs[place]._version for place in places]
+
+        def replace(gradients: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> Any:
+            used = {
+                place: each for place, number in numbers.items() if (each := incoming[number]) is not None
+            }
+            replaced = None
+            if torch.is_grad_enabled() or len(used) < len(numbers):
+                if versions != [inputs[place]._version for place in places]:
+                    raise RuntimeError(_MODIFIED)
+                found = _gradients(reference, inputs, places, state, used)
+                replaced = _in_order_of_edges([inputs[place] for place in places], found, gradients)
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                inputs.clear()
+            return replaced
+
+        outputs[reference.differentiable[0]].grad_fn.register_hook(replace)
+        return outputs
+
+    return run
+
+
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+def _gradients(
+    reference: Reference, inputs: list[Any], places: list[int], state: RandomState, used: dict[int, Tensor]
+) -> Sequence[Tensor | None]:
+    if not used:
+        return [None] * len(places)
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), reference.drawing_from(state):
+        inputs = reference.with_copies(inputs)
+        for place in places:  # One input may have been computed from another, which must not count twice.
+            inputs[place] = inputs[place].view_as(inputs[place])
+        outputs = reference(*inputs)
+    return torch.autograd.grad(
+        [outputs[place] for place in used],
+        [inputs[place] for place in places],
+        list(used.values()),
+        create_graph=creates_graph,
+        allow_unused=True,
+    )
+
+
+def _in_order_of_edges(
+    inputs: list[Tensor], found: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    by_edge: dict[object, Tensor | None] = {
+        get_gradient_edge(each)[:2]: gradient for each, gradient in zip(inputs, found, strict=True)
+    }
+    edges = torch._C._current_autograd_node().next_functions
+    return tuple(
+        None if own is None else by_edge.get(edge) for edge, own in zip(edges, gradients, strict=True)
+    )

@@ -1,0 +1,153 @@
+"""Lets stock and a region's strategies take turns on the script's own calls, and checks the strategies there."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
+from uncliff.model.plan import Region
+from uncliff.pytorch.devices.gpus import gpus_in_use, is_capturing
+from uncliff.pytorch.regions.calls import CallKind
+from uncliff.pytorch.regions.checks import compare_with_stock
+from uncliff.pytorch.regions.modules import handle_calls, runner_for
+from uncliff.pytorch.regions.runner import Runner
+from uncliff.pytorch.regions.tracing import Forward, Frame, Trace
+
+Log = Callable[[RegionChecked | RegionTimed | RegionTraced], None]
+_MOST_TIMED_CALLS = 600
+
+
+class _Thread(threading.local):
+    in_trial = False  # The regions within one that is on trial are part of stock's turn.
+
+
+_thread = _Thread()
+
+
+def try_regions(regions: list[Region], log: Log, undo: ExitStack, *, timed: bool = True) -> None:
+    """Puts these regions on trial. Those with the same target and kind of call compete."""
+    rivals: dict[str, dict[str, list[Region]]] = {}
+    for region in regions:
+        rivals.setdefault(region.target, {}).setdefault(region.call, []).append(region)
+    trials = {
+        target: {call: RegionTrial(each, log, timed=timed) for call, each in calls.items()}
+        for target, calls in rivals.items()
+    }
+    handle_calls(trials, undo)
+
+
+class RegionTrial:
+    """Handles one kind of call. A strategy is checked before its first turn, and now and then after it.
+
+    Without `timed`, stock makes every call, and the strategies are only checked beside it.
+    """
+
+    def __init__(self, rivals: list[Region], log: Log, *, timed: bool = True) -> None:
+        self.runners = {each: runner_for(each, self._note_tracing(each)) for each in rivals}
+        self._log, self._timed = log, timed
+        self._calls = itertools.count()
+        self._uses: Counter[int] = Counter()  # By the address of a trace.
+        self._told: set[Region] = set()
+
+    def __call__(self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if _thread.in_trial or is_capturing():
+            return forward(module, *args, **kwargs)
+        call = (kind, forward, module, args, kwargs)
+        ready = [region for region, runner in self.runners.items() if self._is_ready(region, runner, call)]
+        if not ready:  # The regions within it get their chance.
+            return forward(module, *args, **kwargs)
+        number = next(self._calls)
+        region = (
+            [None, *ready][_digit_sum(number, len(ready) + 1) % (len(ready) + 1)] if self._timed else None
+        )
+
+        def make_call() -> Any:
+            return self.runners[region](*call) if region else forward(module, *args, **kwargs)
+
+        _thread.in_trial = True
+        try:
+            if not self._timed or number >= _MOST_TIMED_CALLS:
+                return make_call()
+            size = max(1, sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
+            strategy, digest = region.strategy if region else None, ready[0].call
+            return _time_both_passes(
+                make_call, lambda seconds, back: self._log(RegionTimed(digest, strategy, seconds, size, back))
+            )
+        finally:
+            _thread.in_trial = False
+
+    def _note_tracing(self, region: Region) -> Callable[[float], None]:
+        return lambda seconds: self._log(RegionTraced(region.call, region.strategy, seconds))
+
+    def _is_ready(self, region: Region, runner: Runner, call: tuple[Any, ...]) -> bool:
+        found = runner.find(*call)
+        if runner.why_declined and region not in self._told:
+            self._told.add(region)
+            self._log(RegionTraced(region.call, region.strategy, 0.0, runner.why_declined))
+        if found and not self._passes(region, *found):
+            runner.give_up(call[0])
+            return False
+        return found is not None
+
+    def _passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
+        self._uses[id(trace)] += 1
+        uses = self._uses[id(trace)]
+        is_due = uses in (1, 16, 256) if self._timed else uses <= 4 or uses.bit_count() <= 2
+        if not is_due or (found := compare_with_stock(trace, frame)) is None:
+            return True
+        self._log(RegionChecked(region.call, region.strategy, found.passed, found.difference))
+        return found.passed
+
+
+def _digit_sum(number: int, base: int) -> int:
+    """Gives the Thue-Morse sequence for any number of arms, which no pattern of layers falls in step with."""
+    return number and number % base + _digit_sum(number // base, base)
+
+
+def _now() -> float:
+    for gpu in gpus_in_use():
+        gpu.wait()
+    return time.perf_counter()
+
+
+def _time_both_passes(call: Callable[[], Any], report: Callable[[float, bool], None]) -> Any:
+    """Reports the call's seconds, and later those of the autograd nodes that it made, which run together."""
+    first_node, start = torch._C._autograd._get_sequence_nr(), _now()
+    result = call()
+    report(_now() - start, False)
+    outputs = [each.grad_fn for each in tree_leaves(result) if isinstance(each, Tensor)]
+    nodes = sorted(_nodes_since(first_node, outputs), key=lambda node: node._sequence_nr())
+    starts: dict[int, float] = {}
+
+    def begin(*_: object) -> None:
+        starts.setdefault(torch._C._current_graph_task_id(), _now())
+
+    def end(*_: object) -> None:
+        if since := starts.pop(torch._C._current_graph_task_id(), None):
+            report(_now() - since, True)
+
+    for node in set(outputs) & set(nodes):
+        node.register_prehook(begin)  # type: ignore[union-attr]
+    if nodes:
+        nodes[0].register_hook(end)
+    return result
+
+
+def _nodes_since(first: int, waiting: list[Any]) -> Iterator[Any]:
+    seen, waiting = set(), list(waiting)
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.next_functions and node._sequence_nr() >= first:
+            seen.add(node)
+            yield node
+            waiting += [each for each, _ in node.next_functions]

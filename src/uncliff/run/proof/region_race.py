@@ -1,0 +1,153 @@
+"""Races the strategies for the chosen modules inside the script, and adds the winners to the plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from msgspec.structs import replace
+
+from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
+from uncliff.model.evidence import Evidence
+from uncliff.model.plan import ModuleStrategy, Region
+from uncliff.model.trials import ModuleTrial
+from uncliff.model.units import duration
+from uncliff.run.planning.region_choice import (
+    Choice,
+    ModuleCalls,
+    choose_regions,
+    module_calls,
+    tracing_seconds,
+)
+from uncliff.run.proof.confirm import Confirmer, RepeatFailed
+from uncliff.run.recording.recording import Recording
+
+_RUNS = 3  # That trace: the race, the proof, and its checks or a second round.
+_USUAL_TRACING_SECONDS = 8.0  # In each, however little time is left.
+_INDUCTOR_SECONDS, _INDUCTOR_FACTOR = 30.0, 8.0  # To start with an empty cache, and times the tracing.
+_LEAST_SPEEDUP = 1.05
+_LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
+
+
+def seconds_for_regions(first: Recording, step_seconds: float) -> float:
+    """Estimates what regions will add to a default run, for which the operators' races leave time."""
+    chosen = choose_regions(module_calls(first), step_seconds, _USUAL_TRACING_SECONDS)
+    return first.overhead_seconds + _RUNS * tracing_seconds(chosen) if chosen else 0.0
+
+
+def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
+    """Races regions against stock's modules with the plan's operators, where light work holds enough time."""
+    first = confirmer.first
+    step_seconds = evidence.expected_step_seconds()
+    spare = confirmer.seconds_left() - _RUNS * first.overhead_seconds
+    chosen = choose_regions(
+        module_calls(first), step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS))
+    )
+    if not chosen or confirmer.has_mixed_ranks:  # Ranks that rounded differently would drift apart.
+        return
+    tracing = tracing_seconds(chosen)
+    strategies: list[ModuleStrategy] = ["graph" if evidence.profile.on_gpu else "replay"]
+    compiling = _INDUCTOR_SECONDS + _INDUCTOR_FACTOR * tracing
+    if (lacking := compiling + 2 * _RUNS * tracing - spare) <= 0:
+        strategies.append("compile")
+    else:
+        evidence.notes.append(
+            f"Inductor was not tried on the model's regions: it would take about {duration(compiling)}. "
+            f"--budget {_budget_for(confirmer, lacking)} tries it."
+        )
+    modules = {each.called.call: each for choice in chosen for each in choice.with_fallbacks()}
+    rivals = [
+        _region(each, strategy, each.tracing_seconds + (compiling if strategy == "compile" else 0))
+        for each in modules.values()
+        for strategy in strategies
+    ]
+    plan = evidence.plan
+    try:
+        run = confirmer.repeat("Racing regions", "regions", replace(plan, regions=[*plan.regions, *rivals]))
+    except RepeatFailed as failure:
+        evidence.notes.append(f"Regions were left out. {failure}")
+        return
+    trials = module_trials(chosen, run)
+    winners = winning_trials(trials, step_seconds)
+    evidence.trials = replace(evidence.trials, modules=trials)
+    regions = [
+        replace(region, speedup=round(won.speedup, 2), compile_seconds=round(won.compile_seconds, 1))
+        for region in rivals
+        for won in winners
+        if (won.call, won.strategy) == (region.call, region.strategy)
+    ]
+    evidence.plan = replace(plan, regions=[*plan.regions, *regions])
+
+
+def _budget_for(confirmer: Confirmer, lacking_seconds: float) -> int:
+    """Gives a `--budget` under which so much more time would be left. The races take a third of what it allows."""
+    return 30 * int((confirmer.allowed_seconds + lacking_seconds) / 60 + 1)
+
+
+def _region(module: ModuleCalls, strategy: ModuleStrategy, seconds: float) -> Region:
+    called = module.called
+    return Region("module", called.target, strategy, 1.0, called.call, module.varies, seconds)
+
+
+def module_trials(chosen: list[Choice], run: Recording) -> list[ModuleTrial]:
+    """Gives how each strategy did on each kind of call that the race reached."""
+    timed, traced, checked = run.events(RegionTimed), run.events(RegionTraced), run.events(RegionChecked)
+    raced = {each.call for each in timed}
+
+    def reached(choices: list[Choice]) -> Iterator[ModuleCalls]:
+        for choice in choices:
+            yield choice.module
+            if choice.module.called.call not in raced:
+                yield from reached(choice.fallbacks)
+
+    alike: defaultdict[str, list[ModuleCalls]] = defaultdict(list)
+    for module in reached(chosen):
+        alike[module.called.call].append(module)
+    trials = []
+    for call, strategy in dict.fromkeys((each.call, each.strategy) for each in traced if each.call in alike):
+        attempts = [each for each in traced if (each.call, each.strategy) == (call, strategy)]
+        stock, ours = (
+            [it for it in timed if (it.call, it.strategy) == (call, arm)] for arm in (None, strategy)
+        )
+        objection = None
+        if any((each.call, each.strategy, each.passed) == (call, strategy, False) for each in checked):
+            objection = "its results differed from stock's"
+        elif not (stock and ours):
+            objection = next((each.declined for each in attempts if each.declined), "it had no turn")
+        called, calls = alike[call][0].called, sum(each.calls for each in alike[call])
+        trial = ModuleTrial(
+            target=called.target,
+            call=call,
+            strategy=strategy,
+            location=called.location,
+            calls_per_step=calls,
+            compile_seconds=sum(each.seconds for each in attempts),
+            objection=objection,
+        )
+        if not objection:
+            per_element, size = _typical_seconds(stock), fmean(each.size for each in stock + ours)
+            trial = replace(
+                trial, stock_seconds=calls * size * per_element, speedup=per_element / _typical_seconds(ours)
+            )
+        trials.append(trial)
+    return trials
+
+
+def _typical_seconds(samples: list[RegionTimed]) -> float:
+    """Gives both passes' seconds for each element of the arguments, since the turns may meet different sizes."""
+    passes = (
+        [it.seconds / it.size for it in samples if it.backward == backward] for backward in (False, True)
+    )
+    return max(sum(median(each[1:] or each) for each in passes if each), 1e-18)
+
+
+def winning_trials(trials: list[ModuleTrial], step_seconds: float) -> list[ModuleTrial]:
+    """Picks each kind of call's fastest strategy. One that compiles for longer must be clearly faster."""
+    best: dict[str, ModuleTrial] = {}
+    for trial in sorted(trials, key=lambda each: each.strategy == "compile"):
+        to_beat = best[trial.call].speedup if trial.call in best else 1.0
+        if trial.speedup >= _LEAST_SPEEDUP * to_beat and trial.saves_seconds >= _LEAST_SAVING * step_seconds:
+            best[trial.call] = trial
+    is_enough = sum(each.saves_seconds for each in best.values()) >= _LEAST_TOTAL_SAVING * step_seconds
+    return list(best.values()) if is_enough else []
