@@ -144,10 +144,11 @@ class _Measurement:
         evidence = evidence_from(recording)
         evidence.notes.append("A step is the time that one request spends in the server's models.")
         make_plan(evidence, dataclasses.replace(self.options, try_libraries=False), self._announce)
-        # Settings of the whole process cannot take turns, and a replay would flatter reused results.
+        # A replay would flatter reused results. Of the process's settings, only the pool can take turns.
         entries = [each for each in evidence.plan.entries if each.candidate != "reused-results"]
+        settings = Settings(keep_freed_memory=evidence.plan.settings.keep_freed_memory)
         evidence.plan = replace(
-            evidence.plan, entries=entries, settings=Settings(), startup_settings=StartupSettings()
+            evidence.plan, entries=entries, settings=settings, startup_settings=StartupSettings()
         )
         return evidence
 
