@@ -52,7 +52,7 @@ def microseconds(call):
 
 def kernel_microseconds(problem, operands):
     """Times the C kernel alone, as a call through ctypes less one of a function that does nothing."""
-    ((kernel, encoded, places, _),) = record(
+    ((_, kernel, encoded, places, _),) = record(
         all_candidates()["native-matmul"].build(problem), operands
     ).launches
     tensors, workspace = (*operands, torch.mm(*operands)), torch.empty(2**24, dtype=torch.uint8)

@@ -248,6 +248,19 @@ class EntryIndex:
             if outputs := plain or near.entry.outputs_for(problem):
                 yield near.entry, outputs
 
+    def could_serve_along(self, problem: Problem, axis: int) -> bool:
+        """Tells whether any entry might serve this problem at another value of one of its sizes."""
+        sizes, fixed = sizes_of(problem) or (), fixed_sizes(problem)
+        for entry in self._exact.values():
+            if entry.problem.operator != problem.operator or (own := sizes_of(entry.problem)) is None:
+                continue
+            ranges = filter(None, (SizeRange(own, own), entry.sizes, entry.reach and entry.reach.sizes))
+            if any(
+                it.holds((*sizes[:axis], *it.smallest[axis : axis + 1], *sizes[axis + 1 :])) for it in ranges
+            ) and ((entry.reach and entry.reach.any_layer) or fixed_sizes(entry.problem) == fixed):
+                return True
+        return False
+
     def _nearest(self, problem: Problem, sizes: Sizes) -> list[_Reaching]:
         if not (reaching := self._reaching.get(_kind_key(problem))):
             return []

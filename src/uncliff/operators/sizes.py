@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import NamedTuple
@@ -55,6 +56,7 @@ def sizes_of(problem: Problem) -> Sizes | None:
     return tuple(axis.size for axis in structure.free) if structure else None
 
 
+@functools.lru_cache(maxsize=1024)
 def fixed_sizes(problem: Problem) -> Hashable:
     """Returns what the layer fixes: the operands' other sizes, and the options that hold no free size."""
     structure = _ranged(problem)

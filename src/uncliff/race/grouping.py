@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from uncliff.model.profile import OperatorProfile
 from uncliff.operators.cost import work
-from uncliff.operators.sizes import SizeRange, Sizes, group_key, sizes_of
+from uncliff.operators.problem import MATRIX_PRODUCTS
+from uncliff.operators.sizes import SizeRange, Sizes, group_key, layer_key, sizes_of
 from uncliff.race.protocol import NewSizes
 
 _FEWEST_FIXED_SIBLINGS = 3  # More shapes than this, so alike, are one layer's.
+_WIDEST_GROUP = 4  # Times the work, among the sizes of a layer whose sizes keep changing.
 _SHRINK, _GROW = 2, 1.5
 
 
@@ -64,10 +66,21 @@ def _with_margin(low: int, high: int, may_grow: bool) -> tuple[int, int]:
     return max(min(2, low), low // _SHRINK), int(high * _GROW) if may_grow else high
 
 
+def _always_differs(operator: OperatorProfile) -> bool:
+    """Tells a layer with new sizes at each step. A product's key does not tell its layer from others."""
+    return operator.new_size_share > 0 and operator.problem.operator not in MATRIX_PRODUCTS
+
+
 def group_operators(operators: list[OperatorProfile]) -> list[Group]:
     layers: defaultdict[Hashable, list[OperatorProfile]] = defaultdict(list)
+    largest: dict[Hashable, OperatorProfile] = {}
+    for operator in sorted(filter(_always_differs, operators), key=lambda each: work(each.problem)):
+        largest[layer_key(operator.problem)] = operator
     for operator in operators:
-        layers[group_key(operator.problem), operator.repeat_share > 0].append(operator)
+        # Requests fall on both sides of a power of two, and a winner's reach covers the smaller ones.
+        leader = largest[layer_key(operator.problem)] if _always_differs(operator) else operator
+        leader = leader if work(leader.problem) <= _WIDEST_GROUP * work(operator.problem) else operator
+        layers[group_key(leader.problem), operator.repeat_share > 0].append(operator)
     groups = []
     for members in layers.values():
         if len(members) > _FEWEST_FIXED_SIBLINGS or any(member.share_of_steps < 1 for member in members):

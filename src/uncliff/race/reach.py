@@ -28,6 +28,7 @@ from uncliff.operators.sizes import (
 from uncliff.race.grouping import Group
 
 ROUTING_SECONDS = 15e-6  # What sending a call to a candidate costs.
+NEW_ROUTE_SECONDS = 2e-4  # Of finding a new size's entry and strides.
 SHORTEST_SEARCH_SECONDS = 0.05  # A first call that adds less has only been set up.
 _SMALLER, _LARGER = (4, 16, 64, 256, 1024), (4, 32)  # Times the raced work, at which a winner is timed.
 _LONGEST_CALL_SECONDS, _MOST_HELD_BYTES = 0.08, 2**25  # A larger call tells nothing that these do not.

@@ -1,10 +1,12 @@
 """Checks the native router, in a process of its own. test_router.py builds it and runs this."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -13,6 +15,7 @@ from uncliff.model.machine import Machine
 from uncliff.model.plan import Plan, PlanEntry
 from uncliff.operators.naming import COMPOSITE_OPERATORS
 from uncliff.operators.problem import Problem
+from uncliff.operators.sizes import Reach, SizeRange
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import device_name, framework_build
 from uncliff.pytorch.hooks import dispatch, router_build
@@ -29,8 +32,8 @@ PRODUCT = LEFT @ RIGHT
 
 
 @contextlib.contextmanager
-def planned(name, problem, results, told=None):
-    entry = PlanEntry(name, 2.0, problem, tuple(map(describe, as_tuple(results))))
+def planned(name, problem, results, told=None, reach=None):
+    entry = PlanEntry(name, 2.0, problem, tuple(map(describe, as_tuple(results))), reach=reach)
     with contextlib.ExitStack() as undo:
         activate_plan(Plan(machine=MACHINE, entries=[entry]), undo, sys.exit if told is None else told.append)
         yield
@@ -46,6 +49,12 @@ def can_be_planned(problem, results):
 
 def planned_product(told=None):
     return planned("native-matmul", Problem("mm", "cpu", (describe(LEFT), describe(RIGHT))), PRODUCT, told)
+
+
+def convolution(signal, weight, stride, transposed):
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    options = dict(zip(names, ((stride,), (1,), (1,), transposed, (0,), 1), strict=True))
+    return Problem("convolution", "cpu", (describe(signal), describe(weight), None), options)
 
 
 def settled(call, operator="mm"):
@@ -133,9 +142,7 @@ def check_that_a_kernel_which_gives_up_leaves_the_call_to_python():
     signal, weight = torch.randn(1, 4, 200), torch.randn(4, 4, 3)
     spoilt = weight.clone()
     spoilt[0, 0, 0] = torch.inf
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    options = dict(zip(names, ((1,), (1,), (1,), False, (0,), 1), strict=True))
-    problem = Problem("convolution", "cpu", (describe(signal), describe(weight), None), options)
+    problem = convolution(signal, weight, stride=1, transposed=False)
     expected = torch.conv1d(signal, spoilt, padding=1)
     with planned("native-planar", problem, expected):
         assert not settled(lambda: torch.conv1d(signal, weight, padding=1), "convolution")[1]
@@ -151,6 +158,39 @@ def check_that_unplanned_shapes_skip_python_and_still_count():
     assert len(told) == 1 and told[0].startswith("100%"), told
 
 
+def check_that_new_sizes_between_known_ones_skip_python():
+    weight, reach = torch.randn(4, 4, 3), Reach(SizeRange((1, 50), (2, 500)), 1)
+    for stride, transposed in ((1, False), (2, False), (3, True)):
+        signals = {length: torch.randn(2, 4, length) for length in (*range(100, 160), 200, 201, 600)}
+        problem = convolution(signals[100], weight, stride, transposed)
+        calls = {
+            length: functools.partial(stock_kernel(problem), signal, weight, None)
+            for length, signal in signals.items()
+        }
+        expected = {length: call() for length, call in calls.items()}
+        with planned("native-planar", problem, expected[100], [], reach):
+            for length in (130, 100, 101, 110, 111, 158, 159):
+                calls[length]()
+            dispatch.take_call_count("convolution")
+            results = {length: calls[length]() for length in range(100, 160)}
+            assert dispatch.take_call_count("convolution") == 0
+            results |= {length: calls[length]() for length in (200, 201, 600)}
+            assert dispatch.take_call_count("convolution") == 3
+        torch.testing.assert_close(results, expected, check_stride=True)
+
+
+def check_that_only_a_layer_with_no_entry_stays_on_stock_at_any_size():
+    served = []
+    with planned_product([]):
+        for columns in (11, 10):
+            for rows in (1, 2, 3, 4, 5):
+                torch.ones(rows, 9) @ torch.ones(9, columns)
+            dispatch.take_call_count("mm")
+            assert all((torch.ones(rows, 9) @ torch.ones(9, columns)).eq(9).all() for rows in range(6, 20))
+            served.append(dispatch.take_call_count("mm"))
+    assert served == [0, 14], served
+
+
 def check_which_calls_a_policy_sees():
     asked = []
 
@@ -163,6 +203,8 @@ def check_which_calls_a_policy_sees():
     dispatch.set_policy(Doubling(), ["mul.Tensor"])
     assert [settled(lambda: ones * it, "mul.Tensor")[0][0].item() for it in (4, 3, 5)] == [4, 2, 5]  # noqa: B023
     assert asked == [4, 3, 5] and (ones.to_sparse() * 3).to_dense()[0] == 3
+    with dispatch.only_this_thread(), ThreadPoolExecutor() as others:
+        assert [(ones * 3)[0], others.submit(torch.mul, ones, 3).result()[0]] == [2, 3]
     dispatch.pause(True)
     assert (ones * 3)[0] == 3
     dispatch.pause(False)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +33,7 @@ from uncliff.pytorch.hooks.routable import (
 )
 from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.schema import Schema, aten_name, on_new_operator, schema_of
+from uncliff.pytorch.hooks.size_lines import Place, SizeLines
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.kernels.cpu.launch import Allocation, record
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
@@ -45,6 +47,8 @@ _is_tracing = torch._C._is_tracing  # torch.jit.trace must record stock, and mak
 
 
 class Policy(Protocol):
+    """Decides calls. It may also have `decision_along`, which `size_lines` describes."""
+
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         """Chooses a problem's kernel, once for each. None leaves it to stock; `stock()` gives stock's kernel."""
 
@@ -59,6 +63,7 @@ _paused_policy: Policy | None = None
 _overrides: dict[str, _Override | _CompositeOverride] = {}
 _awaited: set[str] = set()
 _may_build = False
+_served_thread = router.EVERY_THREAD
 _registering = threading.RLock()
 
 
@@ -70,7 +75,29 @@ def set_policy(policy: Policy | None, operators: Iterable[str] = ()) -> None:
         hook_operators(operators)
         _policy = policy
         forget_routes()
-        router.enable(policy is not None)
+        _tell_router()
+
+
+@contextlib.contextmanager
+def only_this_thread() -> Iterator[None]:
+    """Leaves every other thread on stock."""
+    global _served_thread
+    _served_thread = threading.get_ident()
+    _tell_router()
+    try:
+        yield
+    finally:
+        _served_thread = router.EVERY_THREAD
+        _tell_router()
+
+
+def _tell_router() -> None:
+    router.serve(0 if _policy is None else _served_thread)
+
+
+def _is_bypassed() -> bool:
+    is_served = _served_thread == router.EVERY_THREAD or _served_thread == threading.get_ident()
+    return _policy is None or not is_served or _thread.inside_kernel or _is_tracing()
 
 
 def allow_build() -> None:
@@ -86,7 +113,7 @@ def _use_native_router() -> bool:
             for each in _overrides.values():
                 if isinstance(each, _Override) and not each.tables:
                     each.hook()
-            router.enable(_policy is not None)
+            _tell_router()
     return loaded
 
 
@@ -141,7 +168,7 @@ def pause(paused: bool) -> None:
         _policy, _paused_policy = None, _policy
     elif _paused_policy is not None:
         _policy, _paused_policy = _paused_policy, None
-    router.enable(_policy is not None)
+    _tell_router()
 
 
 def forget_routes() -> None:
@@ -226,6 +253,7 @@ class _Override:
         self._schema = schema_of(operator)
         self.name = self._schema.name
         self.routes: dict[tuple[Any, ...], Route | None] = {}
+        self._lines = SizeLines()
         self.calls = 0
         self._key = heavy_route_key if operator in HEAVY_OPERATORS else general_route_key
         self._hooks = {self._schema.operator: self._route}
@@ -241,7 +269,7 @@ class _Override:
         self.tables = [router.Table(operator) for operator in self._hooks if native]
 
     def forget(self) -> None:
-        self.routes = {}
+        self.routes, self._lines = {}, SizeLines()
         for table in self.tables:
             table.forget()
 
@@ -255,37 +283,39 @@ class _Override:
         self.calls += 1
         if not self.calls % _CALLS_WORTH_A_BUILD:
             _consider_build()
-        if _policy is None or device_type is None or _thread.inside_kernel or _is_tracing():
+        if device_type is None or _is_bypassed():
             return stock(*args, **kwargs)
-        key = self._key(args, kwargs)
+        key, place = self._key(args, kwargs), None
         try:
             route = self.routes[key]
         except KeyError:
-            route = self._resolve(key, stock, args, kwargs)
+            route, place = self._resolve(key, stock, args, kwargs)
         if route is None or route.is_stock:
             self._leave_to_stock(route)
+            if place:
+                place.add(self.tables[0], route, ())
             return stock(*args, **kwargs)
         route.count()
         result = _inside_kernel(route.kernel, args, kwargs)
-        if self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
-            self._record(route, args, kwargs, result)
+        if self.tables and route.bare and (place or route.calls % _CALLS_BEFORE_RECORDING == 0):
+            self._record(route, args, kwargs, result, place=place)
         return result
 
     def _route_into(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        if _policy is None or backend.device_type is None or _thread.inside_kernel or _is_tracing():
+        if backend.device_type is None or _is_bypassed():
             return backend.stock(*args, **kwargs)
         options = dict(kwargs)
         out = options.pop("out")
         key = heavy_route_key(args, options)
-        route = self.routes[key] if key in self.routes else self._resolve(key, None, args, options)
+        route = self.routes[key] if key in self.routes else self._resolve(key, None, args, options)[0]
         if route is None or route.is_stock or not _fits(out, *args[-2:]):
             self._leave_to_stock(route if route and route.is_stock else None, into=True)
             return backend.stock(*args, **kwargs)
         route.count()
         result = _inside_kernel(route.kernel, args, options)
         if self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
-            self._record(route, args, options, result, out)
+            self._record(route, args, options, result, out=out)
         return out.copy_(result)
 
     def _leave_to_stock(self, route: Route | None, *, into: bool = False) -> None:
@@ -300,7 +330,9 @@ class _Override:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         result: Any,
+        *,
         out: Tensor | None = None,
+        place: Place | None = None,
     ) -> None:
         """Hands the route to the native router, if its bare kernel makes results just like this one."""
         bare, count = route.bare, len(self._schema.operator._schema.arguments) + (out is not None)
@@ -311,25 +343,40 @@ class _Override:
             expected = [None if each is None else Allocation.of(each) for each in as_tuple(result)]
             fills_out = out is not None and [Allocation.of(out)] == expected
         recording = recording and recording.giving(expected)
-        if not recording or not router.can_replay(recording):
+        launches = recording and (
+            router.encoded(recording, count - 1) if fills_out else router.encoded(recording)
+        )
+        if not recording or not launches:
             route.bare = None
-        elif out is None:
-            self.tables[0].remember(route, recording)
-        elif fills_out:
-            self.tables[1].remember(route, recording, out=count - 1)
+        elif out is None or fills_out:
+            self.tables[fills_out].remember(route, launches)
+        if place:
+            place.add(self.tables[0], route, launches if recording and recording.suits_other_sizes else None)
 
     def _resolve(
         self, key: tuple[Any, ...], stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Route | None:
-        routes, policy = self.routes, _policy
+    ) -> tuple[Route | None, Place | None]:
+        """Asks the policy. Also gives the call's place among the sizes of its layer, if those keep changing."""
+        routes, lines, policy, problems = self.routes, self._lines, _policy, list[Problem]()
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         routed = policy is not None and is_routed(self._schema, args, kwargs)
-        routes[key] = route = self._plan_call(policy, stock, args, kwargs) if policy and routed else None
-        return route
+        routes[key] = route = (
+            self._plan_call(policy, stock, args, kwargs, problems) if policy and routed else None
+        )
+        decision_along = getattr(policy, "decision_along", None)
+        may_leave_python = self.tables and stock and (route is None or route.is_stock or route.bare)
+        if not (problems and decision_along and may_leave_python):
+            return route, None
+        return route, lines.place_of(problems, decision_along, route)
 
     def _plan_call(
-        self, policy: Policy, stock: Kernel | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        policy: Policy,
+        stock: Kernel | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        asked: list[Problem],
     ) -> Route | None:
         schema = self._schema
         tensors, options = schema.operands(args, kwargs), schema.options(args, kwargs)
@@ -337,7 +384,7 @@ class _Override:
         operands, device = tuple(map(describe, tensors)), str(tensors[0].device)
 
         def kernel_for(operator: str, options: dict[str, Option]) -> Kernel | None:
-            problem = Problem(operator, device, operands, options)
+            asked.append(problem := Problem(operator, device, operands, options))
             return policy.kernel_for(problem, lambda: stock_kernel(problem, stock))
 
         if self.name == "convolution_backward":
@@ -382,8 +429,7 @@ class _CompositeOverride:
         @hidden
         def route(*args: Any, **kwargs: Any) -> Any:
             self.calls += 1
-            bypassed = _policy is None or _thread.inside_kernel or _is_tracing()
-            call = None if bypassed else composite.split(*args, **kwargs)
+            call = None if _is_bypassed() else composite.split(*args, **kwargs)
             if call is None or (kernel := self._kernel(call)) is None:
                 return composite.stock(*args, **kwargs)
             results = _inside_kernel(kernel, call[0], {})

@@ -23,7 +23,8 @@ using Stack = std::vector<IValue>;
 constexpr DispatchKey PYTHON_HOOK = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKeySet BELOW(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 constexpr size_t MOST_ROUTES = 8192;
-constexpr i64 ABSENT = -1, GAVE_UP = -1, KEPT_WORKSPACE_BYTES = 16 << 20, KEPT_BYTES_PER_THREAD = 4 << 20;
+constexpr i64 WORK_STEPS = 1024; // A line gives the growth of its work over this many steps.
+constexpr i64 EVERY_THREAD = -1, ABSENT = -1, GAVE_UP = -1, KEPT_WORKSPACE_BYTES = 16 << 20, KEPT_BYTES_PER_THREAD = 4 << 20;
 
 // Reads the words that router.py writes. A list starts with its length.
 struct Reader {
@@ -42,8 +43,30 @@ struct Route {
     std::vector<i64> launches; // Empty for stock.
 };
 
+// The routes of one layer at many sizes. Each word of a route is its first value plus a number of its steps.
+struct SizeLine {
+    Route first, step;
+    i64 least = 0, most = -1;
+
+    std::shared_ptr<const Route> at(const Key &key) const {
+        if (key.size() != first.key.size()) return nullptr;
+        size_t lead = 0;
+        for (; !step.key[lead]; lead++)
+            if (key[lead] != first.key[lead]) return nullptr;
+        i64 steps = (key[lead] - first.key[lead]) / step.key[lead];
+        if (steps < least || steps > most) return nullptr;
+        for (size_t word = lead; word < key.size(); word++)
+            if (key[word] != first.key[word] + steps * step.key[word]) return nullptr;
+        auto route = std::make_shared<Route>(first);
+        route->work += steps * step.work / WORK_STEPS;
+        for (size_t word = 0; word < first.launches.size(); word++) route->launches[word] += steps * step.launches[word];
+        return route;
+    }
+};
+
 struct Table {
     std::unordered_map<size_t, std::shared_ptr<const Route>> routes;
+    std::vector<SizeLine> lines;
 };
 
 // A call that is in Python's hook.
@@ -62,7 +85,7 @@ struct Workspace {
 
 // Nothing here is ever destroyed, since threads may still compute at exit.
 pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-std::atomic<bool> enabled{false};
+std::atomic<i64> served_thread{0};
 std::atomic<i64> generation{0};
 std::atomic<Workspace *> spare_workspace{nullptr};
 thread_local const Question *question = nullptr;
@@ -172,7 +195,8 @@ struct Hook final : c10::OperatorKernel {
         DispatchKey backend = below.highestPriorityTypeId();
         auto local = c10::impl::tls_local_dispatch_key_set();
         bool is_plain = backend == DispatchKey::CPU || backend == DispatchKey::CUDA || backend == DispatchKey::MPS;
-        if (!enabled || !is_plain || local.excluded_.has(PYTHON_HOOK) || local.included_.has(DispatchKey::Tracer))
+        bool is_served = served_thread == EVERY_THREAD || served_thread == i64(pthread_self());
+        if (!is_served || !is_plain || local.excluded_.has(PYTHON_HOOK) || local.included_.has(DispatchKey::Tracer))
             return op.redispatchBoxed(below, stack);
 
         i64 threads = at::get_num_threads();
@@ -200,7 +224,10 @@ struct Hook final : c10::OperatorKernel {
         size_t hash = hash_of(key);
         Locked locked;
         auto found = table->routes.find(hash);
-        return found != table->routes.end() && found->second->key == key ? found->second : nullptr;
+        if (found != table->routes.end() && found->second->key == key) return found->second;
+        for (const SizeLine &line : table->lines)
+            if (auto route = line.at(key)) return route;
+        return nullptr;
     }
 
     Table *table;
@@ -224,15 +251,24 @@ EXPORT Table *uncliff_hook(const char *name, const char *overload) {
     return table;
 }
 
-EXPORT void uncliff_enable(bool on) { enabled = on; }
+// Takes a thread's identifier, EVERY_THREAD or 0. The calls of other threads go to stock.
+EXPORT void uncliff_serve(i64 thread) { served_thread = thread; }
 
 EXPORT void uncliff_forget(Table *table) {
     Locked locked;
     generation++;
     table->routes.clear();
+    table->lines.clear();
 }
 
-// Answers the call that this thread's Python hook is serving, unless the routes were forgotten meanwhile.
+// Gives the length of the key of the call that this thread's Python hook is serving, or 0.
+EXPORT i64 uncliff_asked(Table *table, const i64 **key) {
+    if (!question || question->table != table) return 0;
+    *key = question->key->data();
+    return question->key->size();
+}
+
+// Answers that call, unless the routes were forgotten meanwhile.
 EXPORT void uncliff_remember(Table *table, i64 *tally, i64 work, const i64 *launches, i64 length) {
     if (!question || question->table != table) return;
     auto route = std::make_shared<const Route>(Route{*question->key, tally, work, {launches, launches + length}});
@@ -240,4 +276,19 @@ EXPORT void uncliff_remember(Table *table, i64 *tally, i64 work, const i64 *laun
     if (question->generation != generation) return;
     if (table->routes.size() >= MOST_ROUTES) table->routes.clear();
     table->routes[hash_of(route->key)] = route;
+}
+
+// Likewise sets the table's line of this number.
+EXPORT void uncliff_remember_line(Table *table, i64 number, i64 *tally, const i64 *words) {
+    Reader reader{words};
+    SizeLine line;
+    for (Route *route : {&line.first, &line.step}) {
+        c10::IntArrayRef key = reader.list(), launches = reader.list();
+        *route = {{key.begin(), key.end()}, tally, reader.number(), launches.vec()};
+    }
+    line.least = reader.number(), line.most = reader.number();
+    Locked locked;
+    if (!question || question->generation != generation) return;
+    table->lines.resize(std::max(table->lines.size(), size_t(number + 1)));
+    table->lines[number] = std::move(line);
 }

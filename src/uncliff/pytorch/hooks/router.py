@@ -7,9 +7,9 @@ import subprocess
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
-from ctypes import c_bool, c_char_p, c_int64, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from uncliff.pytorch.tensors import Kernel
 HOOK_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # No tensor has it. The router sends its questions there.
 _HOOK_KEY: Any = torch._C._parse_dispatch_key(HOOK_KEY_NAME)
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
-_ABSENT = -1
+EVERY_THREAD = _ABSENT = -1
+WORK_STEPS = 1024  # A line gives the growth of its work over this many steps.
 _SCALAR_TYPES = {  # As c10::ScalarType numbers them.
     **dict(zip((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), range(5), strict=True)),
     torch.float16: 5,
@@ -30,6 +31,14 @@ _SCALAR_TYPES = {  # As c10::ScalarType numbers them.
     torch.float64: 7,
     torch.bool: 11,
     torch.bfloat16: 15,
+}
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result comes first.
+    "hook": (c_void_p, c_char_p, c_char_p),
+    "serve": (None, c_int64),
+    "forget": (None, c_void_p),
+    "asked": (c_int64, c_void_p, c_void_p),
+    "remember": (None, c_void_p, ctypes.POINTER(c_int64), c_int64, c_void_p, c_int64),
+    "remember_line": (None, c_void_p, c_int64, ctypes.POINTER(c_int64), c_void_p),
 }
 
 _library: ctypes.PyDLL | None = None
@@ -58,6 +67,14 @@ class Route:
         return self.kernel(*operands)
 
 
+class Point(NamedTuple):
+    """Holds a call and its route, as the router's words."""
+
+    key: list[int]
+    launches: list[int]
+    work: int
+
+
 class Table:
     """Hooks one overload, for good, and holds its routes. Its Python hook must be at HOOK_KEY_NAME."""
 
@@ -69,16 +86,32 @@ class Table:
     def forget(self) -> None:
         self._library.uncliff_forget(self._table)
 
-    def remember(self, route: Route | None, recording: Recording | None = None, out: int = _ABSENT) -> None:
-        """Has calls like the one that is in this thread's hook replayed, or without a recording left to stock.
+    def remember(self, route: Route | None, launches: Sequence[int] = ()) -> None:
+        """Has calls like the one that is in this thread's hook replayed, or without launches left to stock."""
+        words = array("q", launches)
+        self._library.uncliff_remember(
+            self._table, _tally(route), route.work if route else 0, *words.buffer_info()
+        )
 
-        `out` is the place of an argument that stands in for the recording's only result.
-        """
-        tally, work = (route.tally, route.work) if route else (None, 0)
-        if tally is not None:
-            _tallies[id(tally)] = tally
-        words = array("q", [out, *_words(recording)] if recording else ())
-        self._library.uncliff_remember(self._table, tally, work, *words.buffer_info())
+    def point(self, route: Route | None, launches: Sequence[int]) -> Point | None:
+        """Describes the call that is in this thread's hook."""
+        key = ctypes.POINTER(c_int64)()
+        length = self._library.uncliff_asked(self._table, ctypes.byref(key))
+        return Point(key[:length], list(launches), route.work if route else 0) if length else None
+
+    def remember_line(
+        self, number: int, route: Route | None, first: Point, step: Point, steps: range
+    ) -> None:
+        """Serves the call that lies each of these numbers of steps from the first. See WORK_STEPS."""
+        words = array("q")
+        for point in (first, step):
+            words.extend((*_listed(point.key), *_listed(point.launches), point.work))
+        words.extend((steps[0], steps[-1]))
+        self._library.uncliff_remember_line(self._table, number, _tally(route), words.buffer_info()[0])
+
+
+def _tally(route: Route | None) -> c_int64 | None:
+    return None if route is None or route.tally is None else _tallies.setdefault(id(route.tally), route.tally)
 
 
 def load(path: object = None) -> bool:
@@ -87,15 +120,9 @@ def load(path: object = None) -> bool:
     with tolerate(OSError):
         if _library is None and (path := path or router_build.built_path()):
             library = ctypes.PyDLL(str(path))  # Its functions are too quick to release the interpreter for.
-            library.uncliff_hook.argtypes, library.uncliff_hook.restype = (c_char_p, c_char_p), c_void_p
-            library.uncliff_enable.argtypes, library.uncliff_forget.argtypes = (c_bool,), (c_void_p,)
-            library.uncliff_remember.argtypes = (
-                c_void_p,
-                ctypes.POINTER(c_int64),
-                c_int64,
-                c_void_p,
-                c_int64,
-            )
+            for name, (result, *arguments) in _SIGNATURES.items():
+                function = getattr(library, f"uncliff_{name}")
+                function.restype, function.argtypes = result, arguments
             _library = library
     return _library is not None
 
@@ -107,10 +134,10 @@ def build_in_background() -> bool:
     return _build is not None and _build.poll() is None
 
 
-def enable(enabled: bool) -> None:
-    """Lets the router use its routes, or makes it send every call to stock."""
+def serve(thread: int) -> None:
+    """Takes a thread's identifier, EVERY_THREAD or 0. The router sends other threads' calls to stock."""
     if _library:
-        _library.uncliff_enable(enabled)
+        _library.uncliff_serve(thread)
 
 
 def skip_in_this_thread(skips: bool) -> None:
@@ -118,25 +145,26 @@ def skip_in_this_thread(skips: bool) -> None:
         _exclude(_HOOK_KEY, skips)
 
 
-def can_replay(recording: Recording) -> bool:
-    return all(each.dtype in _SCALAR_TYPES for each in recording.allocations)
-
-
-def _words(recording: Recording) -> list[int]:
-    def listed(values: Sequence[int]) -> Iterable[int]:
-        return len(values), *values
+def encoded(recording: Recording, out: int = _ABSENT) -> list[int] | None:
+    """Gives a recording as the router's words. `out` is the place of an argument that is to hold the result."""
 
     def places(values: Iterable[int | None]) -> Iterable[int]:
-        return listed([_ABSENT if each is None else each for each in values])
+        return _listed([_ABSENT if each is None else each for each in values])
 
-    words = [*places(recording.results), len(recording.allocations)]
+    words = [out, *places(recording.results), len(recording.allocations)]
     for shape, strides, dtype in recording.allocations:
-        words += _SCALAR_TYPES[dtype], *listed(shape), *listed(strides)
+        if dtype not in _SCALAR_TYPES:
+            return None
+        words += _SCALAR_TYPES[dtype], *_listed(shape), *_listed(strides)
     words.append(len(recording.launches))
-    for kernel, problem, tensors, offsets in recording.launches:
-        padded = array("q", problem + bytes(-len(problem) % 8))
-        words += kernel, *listed(padded), *places(tensors), *listed(offsets)
+    for launch in recording.launches:
+        problem = array("q", launch.problem + bytes(-len(launch.problem) % 8))
+        words += launch.kernel, *_listed(problem), *places(launch.tensors), *_listed(launch.offsets)
     return words
+
+
+def _listed(values: Sequence[int]) -> Iterable[int]:
+    return len(values), *values
 
 
 def main() -> None:
@@ -145,18 +173,18 @@ def main() -> None:
     from uncliff.pytorch.kernels.cpu.launch import Allocation
 
     asked = []
-    stand_in = Recording(2, [Allocation((3, 2), (1, 3), torch.bfloat16)], [], [2])
+    stand_in = encoded(Recording(2, [Allocation((3, 2), (1, 3), torch.bfloat16)], [], [2])) or ()
 
     def answer(backend: Any, args: Any, kwargs: Any) -> Any:
         asked.append(len(args[0]))
-        table.remember(None, stand_in if len(args[0]) == 3 else None)
+        table.remember(None, stand_in if len(args[0]) == 3 else ())
         return backend.stock(*args, **kwargs)
 
     if not load(sys.argv[1]):
         raise SystemExit("The library did not load.")
     override(torch.ops.aten.mm.default, answer, HOOK_KEY_NAME)
     table = Table(torch.ops.aten.mm.default)
-    enable(True)
+    serve(EVERY_THREAD)
     _, _, stock, replayed = (torch.ones(rows, 4) @ torch.ones(4, 2) for rows in (2, 3, 2, 3))
     found = asked, stock.tolist(), replayed.stride(), replayed.dtype
     if found != ([2, 3], [[4, 4], [4, 4]], (1, 3), torch.bfloat16):

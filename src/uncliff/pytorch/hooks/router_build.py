@@ -32,11 +32,17 @@ def built_path() -> Path | None:
     return None
 
 
+def is_available() -> bool:
+    """Tells whether the library is there, or can be built."""
+    with tolerate(OSError):
+        return bool(built_path()) or _can_build()
+    return False
+
+
 def start_build() -> subprocess.Popen[bytes] | None:
     """Starts a process that builds the library, unless it is there, has failed before, or has no compiler."""
     with tolerate(OSError):
-        path = _path()
-        if path and not path.exists() and not path.with_suffix(".log").exists() and _compiler():
+        if _can_build():
             quiet = subprocess.DEVNULL
             return subprocess.Popen(
                 own_program(__name__), stdin=quiet, stdout=quiet, stderr=quiet, env=plain_environment()
@@ -70,6 +76,11 @@ def main() -> None:
         partial = Path(shutil.copyfile(made, path.with_suffix(".partial")))
         partial.chmod(0o755)
         partial.replace(path)
+
+
+def _can_build() -> bool:
+    path = _path()
+    return bool(path and not path.exists() and not path.with_suffix(".log").exists() and _compiler())
 
 
 def _compiling(output: str) -> list[str]:

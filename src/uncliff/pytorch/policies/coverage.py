@@ -25,6 +25,7 @@ class Coverage:
 
     def __init__(self, kernels: PlannedKernels, plan: Plan, warn: Callable[[str], None]) -> None:
         self._kernels, self._warn = kernels, warn
+        self.decision_along = kernels.decision_along
         self._operators = kernels.operators
         self._seen = set(plan.seen_layers.split())
         self._bounded = {  # Layers whose winner was not timed at all sizes.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -83,6 +83,12 @@ class PlannedKernels:
         if problem == entry.problem:  # Elsewhere in a range, a candidate is free to decline.
             self._warn_once(entry.candidate, _declining_notice(entry))
         return None
+
+    def decision_along(self, problem: Problem, axis: int) -> Hashable | None:
+        """Gives the entry's identity, or "stock" if none serves at any value of this size, or else None."""
+        if found := self._index.find(problem):
+            return id(found[0])
+        return None if self._index.could_serve_along(problem, axis) else "stock"
 
     def _is_planned_device(self, problem: Problem) -> bool:
         # Asked only now, because asking a GPU its name starts its runtime.

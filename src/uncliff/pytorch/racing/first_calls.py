@@ -18,16 +18,17 @@ from uncliff.operators.problem import CONVOLUTIONS, Problem
 from uncliff.operators.sizes import resized, sizes_of
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import timed_on
+from uncliff.pytorch.hooks import router_build
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute, writes_in_place
+from uncliff.pytorch.kernels.cpu.launch import record
 from uncliff.pytorch.racing.operands import make_operands, with_own_targets
 from uncliff.pytorch.racing.setup import BoundKernel, RaceSetup
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.protocol import STOCK, NewSizes
-from uncliff.race.reach import SHORTEST_SEARCH_SECONDS
+from uncliff.race.reach import NEW_ROUTE_SECONDS, SHORTEST_SEARCH_SECONDS
 from uncliff.race.winner import Implementation
 
-_NEW_ROUTE_SECONDS = 2e-4  # Of finding a new size's entry and strides.
 _LONGEST_CPU_CALL_SECONDS = 0.05  # Beside a longer one, a CPU library's set-up is lost in the noise.
 _HOPELESS = 1.35
 _NOTICEABLE_SHARE = 0.1  # Of a warm call. More is measured twice, since noise only adds.
@@ -75,10 +76,20 @@ class FirstCallTimer:
         if name not in extra:
             if warm > _HOPELESS * self._best_seconds:
                 return warm
-            extra[name] = _NEW_ROUTE_SECONDS + self._measured(name, warm)
+            extra[name] = (
+                0.0 if self._needs_no_set_up(name) else NEW_ROUTE_SECONDS + self._measured(name, warm)
+            )
         seconds = warm + self._new_sizes.share * extra[name]
         self._best_seconds = min(self._best_seconds, seconds)
         return seconds
+
+    def _needs_no_set_up(self, name: str) -> bool:
+        """Tells whether the native router will serve this candidate's new sizes by itself."""
+        if not name.startswith("native-") or not router_build.is_available():
+            return False
+        kernel = all_candidates()[name].build(self._setup.problem)
+        recording = kernel and record(kernel, self._setup.operands)
+        return bool(recording and recording.suits_other_sizes)
 
     def _measured(self, name: str, warm_seconds: float) -> float:
         if not self._measures:

@@ -13,7 +13,7 @@ from uncliff.model.trials import DenormalTrial, MachineLoad, ThreadTrial
 from uncliff.operators.cost import flops
 from uncliff.operators.recurrent import ONEDNN_LAYERS
 from uncliff.race.protocol import Request, TimeDenormals, TimeThreads
-from uncliff.race.reach import ROUTING_SECONDS
+from uncliff.race.reach import NEW_ROUTE_SECONDS, ROUTING_SECONDS
 from uncliff.race.worker import Worker, WorkerLost
 from uncliff.system.allocator import can_keep_freed_memory
 from uncliff.system.cpu import usable_cpus
@@ -66,8 +66,12 @@ def faults_are_costly(profile: Profile, step_seconds: float) -> bool:
 def routing_is_costly(evidence: Evidence) -> bool:
     """Tells whether hooks in Python would take a share of the step that matters, over all the calls that they see."""
     hooked = {entry.problem.operator for entry in evidence.plan.entries}
-    calls = sum(each.calls_per_step for each in evidence.profile.operators if each.problem.operator in hooked)
-    return calls * ROUTING_SECONDS > _LEAST_ROUTING_SHARE * evidence.expected_step_seconds()
+    seconds = sum(
+        each.calls_per_step * (ROUTING_SECONDS + each.new_size_share * NEW_ROUTE_SECONDS)
+        for each in evidence.profile.operators
+        if each.problem.operator in hooked
+    )
+    return seconds > _LEAST_ROUTING_SHARE * evidence.expected_step_seconds()
 
 
 def _time_threads(evidence: Evidence, worker: Worker) -> ThreadTrial | None:

@@ -29,6 +29,7 @@ _ALIGNMENT = 64
 # Fresh pages cost more than a small kernel does, so a workspace is kept unless it is unusually large.
 _KEPT_BYTES = 16 << 20
 _KEPT_BYTES_PER_THREAD = 4 << 20
+_PLAIN_KERNELS = {"multiply", "planar", "depthwise", "rowwise", "batch_norm", "finite"}
 # What a recorded kernel may do with tensors. None of it depends on their values, or on where they lie.
 _QUESTIONS = {"shape", "size", "stride", "dim", "ndim", "numel", "__len__", "element_size", "is_contiguous"}
 _QUESTIONS |= {"dtype", "device", "is_cpu", "is_neg"}
@@ -58,7 +59,7 @@ def launcher(name: str, described: SupportsBytes, tensors: int = 4) -> NativeCal
 
     def launch(*addresses: int) -> bool:
         if recorder := _per_thread.recorder:
-            recorder.launch(kernel, problem, addresses)
+            recorder.launch(name, kernel, problem, addresses)
             return True
         try:
             workspace = _spare.pop()
@@ -93,6 +94,7 @@ class Allocation(NamedTuple):
 
 
 class Launch(NamedTuple):
+    name: str
     kernel: int  # The C function's address.
     problem: bytes
     tensors: list[int | None]
@@ -109,6 +111,11 @@ class Recording(NamedTuple):
     allocations: list[Allocation]
     launches: list[Launch]
     results: list[int | None]
+
+    @property
+    def suits_other_sizes(self) -> bool:
+        """Tells whether its launches hold plain sizes and strides, and leave every choice by size to C."""
+        return all(each.name in _PLAIN_KERNELS for each in self.launches)
 
     def giving(self, wanted: Sequence[Allocation | None]) -> Recording | None:
         """Gives the results exactly these strides, or None if their elements would lie elsewhere."""
@@ -171,11 +178,11 @@ class _Recorder(TorchFunctionMode):
                     raise ValueError("two tensors start at one address")
         return result
 
-    def launch(self, kernel: Any, problem: bytes, addresses: Sequence[int]) -> None:
+    def launch(self, name: str, kernel: Any, problem: bytes, addresses: Sequence[int]) -> None:
         places, offsets = zip(*(self._addresses[each] for each in addresses), strict=True)
         self._launched.update(addresses)
         self._launches.append(
-            Launch(ctypes.cast(kernel, c_void_p).value or 0, problem, [*places], [*offsets])
+            Launch(name, ctypes.cast(kernel, c_void_p).value or 0, problem, [*places], [*offsets])
         )
 
     def recording(self, results: Sequence[Tensor | None]) -> Recording | None:
