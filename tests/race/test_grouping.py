@@ -21,7 +21,9 @@ def test_shapes_that_stay_are_raced_each_on_its_own():
 
 def test_a_layer_whose_sizes_keep_changing_is_raced_once_across_a_power_of_two():
     def activation(rows):
-        problem = Problem("gelu", "cpu", (row_major("float32", (rows, 64)),), {"approximate": "none"})
+        problem = Problem(
+            "gelu_backward", "cpu", (row_major("float32", (rows, 64)),) * 2, {"approximate": "none"}
+        )
         return profiled(problem, 1, share_of_steps=0.2, new_size_share=1.0)
 
     groups = group_operators([activation(rows) for rows in (60, 100, 150, 9)])
