@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 from uncliff.operators.attention import FusedAttention
@@ -25,9 +24,18 @@ from uncliff.pytorch.candidates.convolution.winograd import SPREADS_ROUNDING
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.bernoulli import bernoulli_kernel
 from uncliff.pytorch.kernels.cpu.convolution.dense import dense_convolution_kernel
-from uncliff.pytorch.kernels.cpu.convolution.depthwise import depthwise_kernel, grouped_kernel
-from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
-from uncliff.pytorch.kernels.cpu.convolution.winograd import winograd_kernel, winograd_weight_kernel
+from uncliff.pytorch.kernels.cpu.convolution.depthwise import (
+    depthwise_kernel,
+    grouped_kernel,
+    has_many_groups,
+)
+from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
+from uncliff.pytorch.kernels.cpu.convolution.winograd import (
+    has_enough_channels,
+    repays_its_transforms,
+    winograd_kernel,
+    winograd_weight_kernel,
+)
 from uncliff.pytorch.kernels.cpu.matrix_product import matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.gelu import gelu_kernel
@@ -35,28 +43,13 @@ from uncliff.pytorch.kernels.cpu.rows.layer_norm import layer_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 
 _FEWEST_QUERIES = 8  # There is one in each vector lane.
-_FEWEST_WINOGRAD_CHANNELS, _FEWEST_WINOGRAD_POSITIONS = 16, 400
 
 # These read half precision themselves, and race first.
 _native = functools.partial(Candidate, order=1, also_in_float32=False)
 
 
-def _of_layer(condition: Callable[[Convolution, Problem], bool]) -> Callable[[Problem], bool]:
-    return lambda problem: (layer := Convolution.of(problem)) is not None and condition(layer, problem)
-
-
-def _rows_are_wide(layer: Convolution, problem: Problem) -> bool:
-    """Checks that a row outweighs its halo, which is computed and then dropped."""
-    width = (layer.in_size if layer.transposed else layer.out_size)[-1]
-    return width >= max(8, 2 * (layer.kernel[-1] - 1) * layer.dilation[-1] // layer.stride[-1])
-
-
-def _repays_its_transforms(layer: Convolution, problem: Problem) -> bool:
-    """Checks that a transformed patch serves enough channels, and a transformed weight enough positions."""
-    positions = layer.batch * math.prod(layer.out_size)
-    return min(layer.weight.shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS and (
-        positions >= _FEWEST_WINOGRAD_POSITIONS or problem.operator == WEIGHT_GRADIENT
-    )
+def _of_layer(condition: Callable[[Convolution], bool]) -> Callable[[Problem], bool]:
+    return lambda problem: (layer := Convolution.of(problem)) is not None and condition(layer)
 
 
 def _has_enough_queries(problem: Problem) -> bool:
@@ -77,7 +70,7 @@ CANDIDATES = (
         reason="the direct method does four times the multiplications that a 3x3 layer needs",
         operators=CONVOLUTIONS,
         build=winograd_kernel,
-        promising=_of_layer(_repays_its_transforms),
+        promising=_of_layer(repays_its_transforms),
         fewer_flops=True,
     ),
     _native(
@@ -86,7 +79,7 @@ CANDIDATES = (
         reason="the direct method does four times the multiplications that a 3x3 layer needs",
         operators=(WEIGHT_GRADIENT,),
         build=winograd_weight_kernel,
-        promising=_of_layer(_repays_its_transforms),
+        promising=_of_layer(has_enough_channels),
         fewer_flops=True,
         risk=SPREADS_ROUNDING,
     ),
@@ -103,16 +96,15 @@ CANDIDATES = (
         reason="each group of this layer has too few channels to fill the vectors of PyTorch's kernel",
         operators=CONVOLUTIONS,
         build=grouped_kernel,
-        # This kernel fills its vectors with groups, and the dense one with a group's channels.
-        promising=_of_layer(lambda layer, problem: layer.groups >= layer.weight.shape[1]),
+        promising=_of_layer(has_many_groups),
     ),
     _native(
         name="native-planar",
         title="native convolution along the rows",
-        reason="this layer has too few channels in a group to fill the vectors of PyTorch's kernel",
+        reason="PyTorch's kernel reorders this layer's tensors, or has too few channels to fill its vectors",
         operators=CONVOLUTIONS,
         build=planar_kernel,
-        promising=_of_layer(_rows_are_wide),
+        promising=_of_layer(has_wide_rows),
     ),
     _native(
         name="native-matmul",

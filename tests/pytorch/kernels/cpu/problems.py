@@ -257,7 +257,7 @@ def planar_cases(seed: int, layers: int) -> Iterator[Case]:
         groups, narrow = rng.choice((1, 1, 2, 9)), rng.choice((1, 1, 2, 3, 11))
         channels = (groups * narrow, groups * rng.choice((1, 1, 2, 3, 4, 7, 19)))
         kernel = tuple(rng.randint(1, (33, 7)[rank - 1]) for _ in range(rank))
-        stride = tuple(rng.choice((1, 1, 2, 2, 3, (9, 4)[rank - 1])) for _ in range(rank))
+        stride = tuple(rng.choice((1, 1, 2, 2, 3, (9, 4)[rank - 1], (8, 4)[rank - 1])) for _ in range(rank))
         dilation = tuple(rng.choice((1, 1, 1, 2, 3)) for _ in range(rank))
         reach = [(taps - 1) * spacing for taps, spacing in zip(kernel, dilation, strict=True)]
         padding = tuple(rng.randint(0, each // 2 if transposed else each + 2) for each in reach)

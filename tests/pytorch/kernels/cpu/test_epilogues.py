@@ -1,14 +1,19 @@
-"""Products that end in an activation and a second operand."""
+"""Products and convolutions that end in an activation and a second operand."""
 
 from __future__ import annotations
 
 import itertools
+import random
 
 import pytest
 import torch
 from torch.nn import functional
 
+from tests.pytorch.kernels.cpu import problems
+from uncliff.operators.convolution import Convolution
+from uncliff.operators.problem import CONVOLUTION
 from uncliff.pytorch.kernels.cpu import matrix_product
+from uncliff.pytorch.kernels.cpu.convolution import fused
 from uncliff.pytorch.kernels.cpu.epilogue import Activation, Combination, Epilogue
 
 ACTIVATIONS = {
@@ -33,9 +38,9 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 @pytest.fixture(autouse=True)
 def forget_other_instruction_sets():
-    matrix_product._cached_product.cache_clear()
     yield
-    matrix_product._cached_product.cache_clear()
+    for cache in (matrix_product._cached_product, matrix_product._cached_linears, fused._fused):
+        cache.cache_clear()
 
 
 def by_separate_operators(epilogue, sums, other):
@@ -98,3 +103,36 @@ def test_a_combination_needs_its_operand():
     square = torch.ones(4, 4)
     with pytest.raises(ValueError, match="absent"):
         matrix_product.matmul(square, square, None, Epilogue(combination=Combination.ADD_AFTER))
+
+
+def test_a_fused_convolution_equals_separate_operators(instruction_set):
+    rng = random.Random(0)
+    layers = itertools.chain(
+        problems.mixed_cases(1, layers=15),
+        problems.planar_cases(1, 15),
+        problems.winograd_cases(1, 12),
+        problems.grouped_cases(1, 4),
+    )
+    for case in (each for each in layers if each.operator == CONVOLUTION):
+        (input, weight, bias), layer = case.tensors, Convolution.of(case.problem)
+        epilogue = rng.choice([each for each in EPILOGUES if each.combination is not Combination.TIMES_SLOPE])
+        other = (
+            problems.tensor(rng, layer.out_shape, input.dtype)
+            if layer.batch
+            else input.new_empty(layer.out_shape)
+        )
+        scale = problems.tensor(rng, (layer.out_channels,), torch.float32) / weight[0].numel() ** 0.5
+        if layer.batch > 1 and input.is_contiguous():
+            input[1].view(-1)[::7] *= 1000  # Winograd's guard then has one sample redone.
+        actual = fused.convolve(input, weight, bias, *layer.arguments, epilogue, other, scale)
+
+        per_channel = (-1, *[1] * layer.rank)
+        sums, terms = (
+            torch.convolution(change(input.double()), change(weight.double()), None, *layer.arguments)
+            * change(scale).view(per_channel)
+            for change in (torch.clone, torch.abs)
+        )
+        sums += 0 if bias is None else bias.view(per_channel)
+        expected = by_separate_operators(epilogue, sums, other.double())
+        allowed = max(4 * torch.finfo(input.dtype).eps, 2e-5) * (terms + sums.abs() + 4) * (1 + other.abs())
+        assert ((actual - expected).abs() <= allowed)[expected.abs() < 6e4].all(), (case.problem, epilogue)

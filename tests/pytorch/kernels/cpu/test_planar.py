@@ -32,6 +32,17 @@ def test_nan_and_infinity_reach_exactly_the_results_that_depend_on_them(instruct
         check(planar_kernel, Case(case.operator, tuple(tensors), case.options))
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (11, 1), (8, 4), (16, 8)])
+def test_a_wide_signal_has_a_forward_pass_and_an_input_gradient(instruction_set, taps, stride):
+    layer = {"batch": 2, "channels": (70, 37), "groups": 1, "size": (301,), "layout": "contiguous"}
+    *mappings, weights = convolution_cases(
+        random.Random(0), kernel=(taps,), stride=(stride,), padding=(taps // 3,), **layer
+    )
+    for case in mappings:
+        check(planar_kernel, case)
+    assert planar_kernel(weights.problem) is None
+
+
 def test_rows_with_gaps_between_them():
     forward, *_ = convolution_cases(
         random.Random(0),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from uncliff.pytorch.kernels.cpu import library
-from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, PRODUCT_TENSORS, Epilogue
+from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS, PLAIN, Epilogue
 from uncliff.pytorch.kernels.cpu.launch import NativeCall, launcher
 
 _MAX_STREAMED_ROWS = 16
@@ -70,10 +70,10 @@ class _Arrangement(NamedTuple):
 
 
 def contraction_launcher(contraction: Contraction) -> NativeCall:
-    """Takes the addresses of both factors, the result, the addend, and the epilogue's two tensors."""
+    """Takes the addresses of both factors, the result, the addend, the epilogue's two tensors and the scale."""
     cycles = library.current().function("contraction_cycles", c_double, c_char_p)
     best = min(_arrangements(contraction), key=lambda each: each.repeats * cycles(each.encoded))
-    launch = launcher("contract", best.encoded, PRODUCT_TENSORS)
+    launch = launcher("contract", best.encoded, CONVOLUTION_TENSORS)
     if best.exchanges_factors:
         return lambda left, right, *others: launch(right, left, *others)
     return launch

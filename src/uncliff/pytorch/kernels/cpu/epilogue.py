@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from uncliff.pytorch.kernels.cpu import library
 
 PRODUCT_TENSORS = 6  # Both factors, the result, the addend, the other operand and the unactivated result.
+CONVOLUTION_TENSORS = PRODUCT_TENSORS + 1  # The last scales each channel's weights.
 
 
 class Activation(IntEnum):

@@ -125,9 +125,16 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
         for piece in pieces
     ]
 
-    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
+    def compute(
+        input: Tensor,
+        weight: Tensor,
+        output: Tensor,
+        bias: Tensor | None,
+        other: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
         source, target = (output, input) if backward else (input, output)
-        addresses = weight.data_ptr(), target.data_ptr(), 0 if bias is None else bias.data_ptr(), 0, 0
+        addresses = operands.addresses(weight, target, bias, other, None, scale)
         for stage, launches in work:
             staged = stage(source)
             for launch in launches:
@@ -138,7 +145,10 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
 
 def _mapping_contraction(each: PassTensors, piece: _Piece, sweeps: Sequence[Sweep]) -> Contraction:
     source, weight, target = piece.staging.operand, each.weight, _source_and_target(each)[1]
-    groups, bias_stride = each.geometry.groups, each.bias.strides[0] if each.bias else 0
+    groups, bias_stride = (
+        each.geometry.groups,
+        each.bias.strides[0] if each.bias else 1,
+    )  # The scale follows it.
     reads, writes = source.shape[1] // groups, target.shape[1] // groups
     write_stride, read_stride = weight.strides[:2]
     if each.direction is Direction.INPUT_GRADIENT:
@@ -167,7 +177,7 @@ def _mapping_contraction(each: PassTensors, piece: _Piece, sweeps: Sequence[Swee
         0,
     )
     dtypes = (source.dtype, weight.dtype, target.dtype, target.dtype)
-    return Contraction((group,), tuple(rows), tuple(columns), tuple(depth), dtypes, origins)
+    return Contraction((group,), tuple(rows), tuple(columns), tuple(depth), dtypes, origins, each.epilogue)
 
 
 def _weight_gradient(each: PassTensors, pieces: list[_Piece]) -> Compute:
@@ -181,7 +191,7 @@ def _weight_gradient(each: PassTensors, pieces: list[_Piece]) -> Compute:
         sums = torch.zeros_like(weight, dtype=torch.float32) if in_pieces else weight
         for stage, launch in work:
             staged = stage(input)
-            launch(*operands.addresses(staged, output, sums, sums if in_pieces else None, None, None))
+            launch(*operands.addresses(staged, output, sums, sums if in_pieces else None, None, None, None))
         if in_pieces:
             weight.copy_(sums)
         if bias is not None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import Operand, Problem
 from uncliff.pytorch.kernels.cpu import operands
 from uncliff.pytorch.kernels.cpu.convolution.layer import Compute, Direction, PassTensors, convolution_kernel
@@ -21,6 +22,11 @@ def depthwise_kernel(problem: Problem) -> Kernel | None:
 
 def grouped_kernel(problem: Problem) -> Kernel | None:
     return convolution_kernel(problem, _plan_grouped)
+
+
+def has_many_groups(layer: Convolution) -> bool:
+    """Checks that groups fill the vectors better than a group's channels, which the dense kernel takes."""
+    return layer.groups >= layer.weight.shape[1]
 
 
 def _plan_grouped(each: PassTensors) -> Compute | None:

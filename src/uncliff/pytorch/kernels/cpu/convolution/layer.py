@@ -14,6 +14,7 @@ from torch import Tensor
 from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import CONVOLUTION, INPUT_GRADIENT, Operand, Problem
 from uncliff.pytorch.kernels.cpu import library, operands
+from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Epilogue
 from uncliff.pytorch.kernels.cpu.launch import NativeCall
 from uncliff.pytorch.tensors import Kernel
 
@@ -24,8 +25,9 @@ class Direction(IntEnum):
     WEIGHT_GRADIENT = 2
 
 
-# Takes the input, weight, output and bias, and fills the one that the direction names.
-Compute = Callable[[Tensor, Tensor, Tensor, Tensor | None], object]
+# Takes the input, weight, output and bias, and fills the one that the direction names. A kernel that has
+# epilogues may then be given the other operand and the scale.
+Compute = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class PassTensors:
     weight: Operand
     output: Operand
     bias: Operand | None
+    epilogue: Epilogue = PLAIN
 
     def encode(self, multiplier: int = 1) -> bytes:
         """Encodes the pass as the library's Layer, which always has three spatial axes."""
@@ -71,6 +74,7 @@ class PassTensors:
             weight_strides=strides(self.weight),
             output_strides=strides(self.output),
             bias_stride=self.bias.strides[0] if self.bias else 0,
+            epilogue=self.epilogue.encode(),
         )
         return bytes(encoded)
 
@@ -86,8 +90,15 @@ def launch_or_redo(
     """Redoes exactly a result that the kernel disowns for a NaN or an infinity. Gives whether the first stood."""
     exact = functools.cache(lambda: plan_exact(each))
 
-    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> bool:
-        if launch(*operands.addresses(input, weight, output, bias)):
+    def compute(
+        input: Tensor,
+        weight: Tensor,
+        output: Tensor,
+        bias: Tensor | None,
+        other: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> bool:
+        if launch(*operands.addresses(input, weight, output, bias, other, None, scale)):
             return True
         recompute = exact()
         assert recompute is not None
@@ -126,14 +137,14 @@ def _is_valid(layer: Convolution) -> bool:
     )
 
 
-def _result(layer: Convolution, shape: tuple[int, ...]) -> Operand:
+def result_of(layer: Convolution, shape: tuple[int, ...]) -> Operand:
     return operands.dense(layer.input.dtype, shape, channels_last=operands.stock_is_channels_last(layer))
 
 
 def _forward(
     problem: Problem, layer: Convolution, plan: Callable[[PassTensors], Compute | None]
 ) -> Kernel | None:
-    result, bias = _result(layer, layer.out_shape), problem.operands[2]
+    result, bias = result_of(layer, layer.out_shape), problem.operands[2]
     if bias and bias.shape != (layer.out_channels,):
         return None
     mapping = _mapping(layer, layer.input, result, bias, plan, of_output=not layer.transposed)
@@ -141,8 +152,8 @@ def _forward(
         return None
     read_bias = operands.reader(bias) if bias else None
 
-    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return mapping(input, weight, read_bias(bias) if read_bias and bias is not None else None)
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None = None, *extras: Tensor | None) -> Tensor:
+        return mapping(input, weight, read_bias(bias) if read_bias and bias is not None else None, *extras)
 
     return kernel
 
@@ -150,7 +161,7 @@ def _forward(
 def _input_gradient(
     problem: Problem, layer: Convolution, plan: Callable[[PassTensors], Compute | None]
 ) -> Kernel | None:
-    result = _result(layer, layer.input.shape)
+    result = result_of(layer, layer.input.shape)
     mapping = _mapping(layer, problem.operand(0), result, None, plan, of_output=layer.transposed)
     return mapping and (lambda grad_output, input, weight: mapping(grad_output, weight, None))
 
@@ -163,7 +174,7 @@ def _mapping(
     plan: Callable[[PassTensors], Compute | None],
     *,
     of_output: bool,
-) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+) -> Callable[..., Tensor] | None:
     if of_output:
         compute = plan(PassTensors(Direction.FORWARD, layer, source, layer.weight, result, bias))
     else:
@@ -173,12 +184,12 @@ def _mapping(
     read_source, read_weight = operands.reader(source), operands.reader(layer.weight)
     allocate = operands.allocator(result)
 
-    def mapping(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def mapping(source: Tensor, weight: Tensor, *others: Tensor | None) -> Tensor:
         result = allocate()
         if of_output:
-            compute(read_source(source), read_weight(weight), result, bias)
+            compute(read_source(source), read_weight(weight), result, *others)
         else:
-            compute(result, read_weight(weight), read_source(source), bias)
+            compute(result, read_weight(weight), read_source(source), *others)
         return result
 
     return mapping
@@ -187,7 +198,7 @@ def _mapping(
 def _weight_gradient(
     problem: Problem, layer: Convolution, plan: Callable[[PassTensors], Compute | None]
 ) -> Kernel | None:
-    gradient, result = problem.operand(0), _result(layer, layer.weight.shape)
+    gradient, result = problem.operand(0), result_of(layer, layer.weight.shape)
     bias = operands.dense(problem.dtype, (layer.out_channels,)) if problem.options.get("bias") else None
     if layer.transposed:
         compute = plan(PassTensors(Direction.WEIGHT_GRADIENT, layer, gradient, result, layer.input, None))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
+from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.kernels.cpu import operands
 from uncliff.pytorch.kernels.cpu.convolution.dense import plan_direct
@@ -20,20 +22,32 @@ from uncliff.pytorch.kernels.cpu.convolution.layer import (
     launch_or_redo,
     sum_over_positions,
 )
+from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
 from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.tensors import Kernel
 
 _MAX_WEIGHTS = 1 << 22  # Transformed, they take 17 bytes each.
+_FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 72
 
 
 def winograd_kernel(problem: Problem) -> Kernel | None:
     """Builds the forward pass or the input gradient."""
-    return convolution_kernel(problem, _plan_mapping)
+    return convolution_kernel(problem, plan_winograd)
 
 
 def winograd_weight_kernel(problem: Problem) -> Kernel | None:
     """Builds the weight gradient, in which a tap's error depends on inputs that only other taps meet."""
     return convolution_kernel(problem, _plan_weight_gradient)
+
+
+def has_enough_channels(layer: Convolution) -> bool:
+    """Checks that a transformed patch serves enough channels."""
+    return min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS
+
+
+def repays_its_transforms(layer: Convolution) -> bool:
+    """Also checks that a transformed weight serves enough positions."""
+    return has_enough_channels(layer) and layer.batch * math.prod(layer.out_size) >= _FEWEST_POSITIONS
 
 
 def _fits(each: PassTensors) -> bool:
@@ -45,10 +59,10 @@ def _fits(each: PassTensors) -> bool:
     return roomy and layer.batch > 0 and each.weight.elements <= _MAX_WEIGHTS
 
 
-def _plan_mapping(each: PassTensors) -> Compute | None:
+def plan_winograd(each: PassTensors) -> Compute | None:
     if each.direction is Direction.WEIGHT_GRADIENT or not _fits(each):
         return None
-    launch, batch = launcher("winograd", each.encode(), tensors=5), each.geometry.batch
+    launch, batch = launcher("winograd", each.encode(), CONVOLUTION_TENSORS + 1), each.geometry.batch
 
     @functools.cache
     def direct(samples: int) -> Compute:
@@ -59,15 +73,23 @@ def _plan_mapping(each: PassTensors) -> Compute | None:
         assert planned is not None
         return planned
 
-    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
+    def compute(
+        input: Tensor,
+        weight: Tensor,
+        output: Tensor,
+        bias: Tensor | None,
+        other: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
         rejected = np.zeros(batch, np.bool_)
-        launch(*operands.addresses(input, weight, output, bias), rejected.ctypes.data)
+        launch(*operands.addresses(input, weight, output, bias, other, None, scale), rejected.ctypes.data)
         samples = rejected.nonzero()[0].tolist()
         if 2 * len(samples) > batch:
-            direct(batch)(input, weight, output, bias)
+            direct(batch)(input, weight, output, bias, other, scale)
         else:
             for at in samples:
-                direct(1)(input[at : at + 1], weight, output[at : at + 1], bias)
+                one = slice(at, at + 1)
+                direct(1)(input[one], weight, output[one], bias, None if other is None else other[one], scale)
 
     return compute
 
@@ -76,7 +98,7 @@ def _plan_weight_gradient(each: PassTensors) -> Compute | None:
     if each.direction is not Direction.WEIGHT_GRADIENT or not _fits(each):
         return None
     # Only the direct method confines a NaN or an infinity to the results that depend on it.
-    by_winograd = launch_or_redo(launcher("winograd", each.encode()), each, plan_direct)
+    by_winograd = launch_or_redo(launcher("winograd", each.encode(), CONVOLUTION_TENSORS), each, plan_direct)
 
     def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
         if by_winograd(input, weight, output, bias) and bias is not None:

@@ -65,6 +65,25 @@ typedef struct {
     i64 plane, pitch;
 } Phases;
 
+/* Each round of interleaving the first half with the second rotates the bits of an element's index by one. */
+INLINE void interleave_phases(float *to, const float *from, i64 plane, i64 columns, const int step) {
+    for (i64 x = 0; x < columns; x += LANES, to += step * LANES) {
+        Vector v[8], next[8];
+        UNROLL
+        for (int i = 0; i < step; i++) v[i] = load(from + i * plane + x);
+        UNROLL
+        for (int round = 1; round < step; round *= 2) {
+            UNROLL
+            for (int i = 0; i < step; i += 2)
+                next[i] = v[i / 2], next[i + 1] = v[(i + step) / 2], interleave(next + i);
+            UNROLL
+            for (int i = 0; i < step; i++) v[i] = next[i];
+        }
+        UNROLL
+        for (int i = 0; i < step; i++) store(to + i * LANES, v[i]);
+    }
+}
+
 INLINE void move_line(Phases phases, float *row, char *elements, i64 count, i64 step, i64 skipped,
                       const bool reads, const i64 dtype) {
     if (step == 1) {
@@ -75,6 +94,12 @@ INLINE void move_line(Phases phases, float *row, char *elements, i64 count, i64 
         float *odds = row + (~skipped & 1) * phases.plane + ((skipped + 1) >> 1);
         if (reads) read_alternating(evens, odds, elements, count, dtype);
         else write_alternating(elements, evens, odds, count, dtype);
+    } else if (!reads && (step == 4 || step == 8)) {
+        /* Whole positions go to the line, which so begins with the `skipped` elements of the first. */
+        const i64 lead = skipped % step, columns = ceil_divide(lead + count, step);
+        if (step == 4) interleave_phases(phases.line, row + skipped / 4, phases.plane, columns, 4);
+        else interleave_phases(phases.line, row + skipped / 8, phases.plane, columns, 8);
+        write_line(elements, phases.line + lead, count, dtype);
     } else {
         if (reads) read_line(phases.line, elements, count, dtype);
         for (i64 first = 0, phase = skipped % step, column = skipped / step; first < step; first++) {

@@ -5,7 +5,9 @@
 #include "convolution/planar_tiles.h"
 #include "threads.h"
 
-#define CHANNELS_AT_ONCE 8
+#define LEAST_CHANNELS_AT_ONCE 8
+#define MOST_CHANNELS_AT_ONCE 64
+#define STEPS_AT_ONCE 192
 
 /* A few planes of the target, from some channels of the source. */
 typedef struct {
@@ -73,6 +75,7 @@ OUTLINE void correlate(const Correlation *work, i64 rows) {
 typedef struct {
     PlanarTiling tiling;
     const Call *call;
+    Ending ending;
     i64 depth, chunk_channels, kept_channels, filter_stride;
     bool phases_are_rows; /* They can share loads if each has the same window. */
     /* A filter lists its weights by the target's phase, then the source's channel, then the tap. */
@@ -116,6 +119,9 @@ static void read_group_filters(const PlanarJob *job, i64 group, float *filters) 
     const Block block = block_of(weights, job->weight_rows, writes, job->weight_columns, job->depth);
     float *biases = filters + writes * job->filter_stride;
     gather(filters, job->filter_stride, &block);
+    const float *scale = job->call->tensors[SCALE];
+    for (i64 row = 0; scale && row < writes; row++)
+        scale_vectors(filters + row * job->filter_stride, scale[group * writes + row], job->depth);
     if (!job->call->tensors[BIAS]) {
         memset(biases, 0, writes * sizeof(float));
         return;
@@ -156,6 +162,17 @@ static void correlate_each_channel(const PlanarJob *job, Correlation work, i64 r
     }
 }
 
+static void finish_channels(const Ending *ending, const Channels *channels) {
+    const i64 *size = channels->overlap->size, *strides = channels->side->strides, dtype = channels->dtype;
+    const i64 rows = size[1] == strides[3] ? 1 : size[0], run = rows == 1 ? size[0] * size[1] : size[1];
+    for (i64 c = 0; c < channels->count; c++)
+        for (i64 y = 0; y < rows; y++)
+            finish_stored(
+                ending,
+                element(channels->side->base, dtype, channels->offset + c * strides[1] + y * strides[3]),
+                dtype, run);
+}
+
 /* One thread's workspace. */
 typedef struct {
     float *filters;
@@ -185,6 +202,7 @@ static void map_chunk(const PlanarJob *job, const PlanarSpace *space, const Visi
         if (job->phases_are_rows) correlate_each_channel(job, work, rows, first, chunk.count);
         else correlate_each_phase(job, work, rows, first, chunk.count);
         write_channels(&finished, &sums);
+        if (changes_sums(&job->ending)) finish_channels(&job->ending, &finished);
         if (job->kept_channels == writes) sums.planes += rows * tiling->target.phases * sums.plane;
     }
 }
@@ -219,12 +237,17 @@ static void map_planar_tiles(const void *context, i64 first, i64 end, i64 share)
 }
 
 static i64 planar_mapping(const Layer *layer, const Call *call) {
-    PlanarJob job = {.tiling = describe_planes(layer, call), .call = call};
+    PlanarJob job = {
+        .tiling = describe_planes(layer, call), .call = call, .ending = layer_ending(layer, call)};
     PlanarTiling *tiling = &job.tiling;
     const i64 reads = tiling->source.channels, writes = tiling->target.channels;
     job.depth = reads * tiling->taps;
     job.filter_stride = staggered(job.depth);
-    job.chunk_channels = ceil_divide(reads, ceil_divide(reads, CHANNELS_AT_ONCE));
+    /* Enough steps to repay the loading and storing of the sums. */
+    const i64 at_once =
+        greater(LEAST_CHANNELS_AT_ONCE,
+                lesser(STEPS_AT_ONCE * tiling->target.phases / tiling->taps, MOST_CHANNELS_AT_ONCE));
+    job.chunk_channels = ceil_divide(reads, ceil_divide(reads, at_once));
     job.kept_channels = job.chunk_channels < reads ? writes : lesser(writes, PLANAR_ROWS);
     job.phases_are_rows = writes < lesser(tiling->target.phases, PLANAR_ROWS);
     for (int axis = HEIGHT; axis <= WIDTH; axis++)

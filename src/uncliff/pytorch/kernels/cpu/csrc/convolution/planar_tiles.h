@@ -47,7 +47,7 @@ static void measure_planes(PlanarTiling *tiling) {
     const i64 room = flat_length(tiling, tile) + PLANAR_CHUNK;
     tiling->target_plane = staggered(room);
     tiling->source_plane = staggered(room + halo[0] * tiling->pitch + halo[1]);
-    tiling->line_floats = tiling->pitch * tiling->layer->stride[WIDTH] + LANES;
+    tiling->line_floats = (tiling->pitch + LANES) * tiling->layer->stride[WIDTH] + LANES;
 }
 
 /* Halves the tiles until the planes held at once fit a cache and every thread has some. */

@@ -70,8 +70,8 @@ static SourcePoints source_points_shape(const Patching *plan, i64 patches) {
                           staggered(ceil_divide(plan->source.channels, LANES) * block_step)};
 }
 
-static void transform_source_run(const Patching *plan, i64 run, SourcePoints points, i64 first_patch,
-                                 RunSpace *space, bool guarded) {
+static void transform_source(const Patching *plan, i64 run, i64 block, SourcePoints points, i64 first_patch,
+                             RunSpace *space, bool guarded) {
     Place place = run_place(plan, run);
     const i64 rows = plan->target.size[HEIGHT] - place.box.first[HEIGHT],
               columns = plan->target.size[WIDTH] - place.box.first[WIDTH];
@@ -79,17 +79,13 @@ static void transform_source_run(const Patching *plan, i64 run, SourcePoints poi
         place.box.first[axis] -= plan->padding[axis];
         place.box.size[axis] += TAPS - 1;
     }
-    const i64 row_step = place.box.size[WIDTH] * LANES;
-    for (; place.channel_block * LANES < plan->source.channels; place.channel_block++) {
-        float *to = points.values + place.channel_block * points.block_step + first_patch * LANES;
-        read_padded(space, &plan->source, place);
-        for (i64 patch = 0; patch < plan->run_patches; patch++) {
-            Square inputs = {space->tile + patch * PATCH_STEP * LANES, row_step, LANES};
-            transform(points_at(to + patch * LANES, points.point_step), inputs, FROM_INPUTS);
-            if (guarded)
-                bound_inputs(to + patch * LANES, points.point_step, inputs, rows,
-                             columns - patch * PATCH_STEP);
-        }
+    place.channel_block = block;
+    read_padded(space, &plan->source, place);
+    float *to = points.values + block * points.block_step + first_patch * LANES;
+    for (i64 patch = 0; patch < plan->run_patches; patch++, to += LANES) {
+        Square inputs = {space->tile + patch * PATCH_STEP * LANES, place.box.size[WIDTH] * LANES, LANES};
+        transform(points_at(to, points.point_step), inputs, FROM_INPUTS);
+        if (guarded) bound_inputs(to, points.point_step, inputs, rows, columns - patch * PATCH_STEP);
     }
 }
 
@@ -133,38 +129,4 @@ static Square taps_of(float *rows, const WeightRows *weights, i64 channel, bool 
     float *first = rows + channel * weights->channel_step * PANEL_COLUMNS;
     return reversed ? (Square){first + (TAPS * TAPS - 1) * step, -TAPS * step, -step}
                     : (Square){first, TAPS * step, step};
-}
-
-/* One of the 36 products. Row r of the left factor begins at `left + row_offsets[r]`. */
-typedef struct {
-    const i64 *row_offsets;
-    const Step *depth;
-    i64 rows, depth_count, vectors, sums_step;
-} PointProduct;
-
-/* The transform back magnifies the rounding of these sums, so they are taken in short stretches. */
-#define MAX_STRETCH 48
-
-static void multiply_at_point(const PointProduct *product, const float *left, const float *panel,
-                              const float *next_panel, float *sums) {
-    static const float zeros[PANEL_COLUMNS];
-    const i64 depth = product->depth_count, width = product->vectors * LANES;
-    const i64 stretch = quotient(depth - 1, ceil_divide(depth, MAX_STRETCH)) + 1;
-    float spare_row[PANEL_COLUMNS] = {0};
-    Strip strip = {.fetch = FETCH_IN_A_ROW};
-    for (i64 top = 0; top < product->rows; top += STRIP_ROWS) {
-        for (i64 r = 0; r < STRIP_ROWS; r++) {
-            const i64 row = top + r;
-            strip.left[r] = left + product->row_offsets[lesser(row, product->rows - 1)];
-            strip.sums[r] = row < product->rows ? sums + row * product->sums_step : spare_row;
-            strip.ahead[r] = next_panel + lesser(row, width - 1) * depth;
-        }
-        for (i64 at = 0; at < depth; at += stretch) {
-            strip.depth = product->depth + at;
-            strip.depth_count = lesser(stretch, depth - at);
-            multiply_panel(&strip, panel + at * width, 0, at ? NULL : zeros, product->rows - top,
-                           product->vectors);
-            for (i64 r = 0; r < STRIP_ROWS; r++) strip.ahead[r] += stretch;
-        }
-    }
 }

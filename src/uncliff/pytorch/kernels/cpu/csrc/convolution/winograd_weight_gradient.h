@@ -28,12 +28,45 @@ typedef struct {
 
 _Static_assert(BLOCK_TAP_FLOATS <= PATCH * MAX_RUN_WIDTH * LANES, "a run's tile also holds taps");
 
+/* One of the 36 products. Row r of the left factor begins at `left + row_offsets[r]`. */
+typedef struct {
+    const i64 *row_offsets;
+    const Step *depth;
+    i64 rows, depth_count, vectors, sums_step;
+} PatchProduct;
+
+static void multiply_over_patches(const PatchProduct *product, const float *left, const float *panel,
+                                  const float *next_panel, float *sums) {
+    static const float zeros[PANEL_COLUMNS];
+    const i64 depth = product->depth_count, width = product->vectors * LANES;
+    const i64 stretch = quotient(depth - 1, ceil_divide(depth, MAX_STRETCH)) + 1;
+    float spare_row[PANEL_COLUMNS] = {0};
+    Strip strip = {.fetch = FETCH_IN_A_ROW};
+    for (i64 top = 0; top < product->rows; top += STRIP_ROWS) {
+        for (i64 r = 0; r < STRIP_ROWS; r++) {
+            const i64 row = top + r;
+            strip.left[r] = left + product->row_offsets[lesser(row, product->rows - 1)];
+            strip.sums[r] = row < product->rows ? sums + row * product->sums_step : spare_row;
+            strip.ahead[r] = next_panel + lesser(row, width - 1) * depth;
+        }
+        for (i64 at = 0; at < depth; at += stretch) {
+            strip.depth = product->depth + at;
+            strip.depth_count = lesser(stretch, depth - at);
+            multiply_panel(&strip, panel + at * width, 0, at ? NULL : zeros, product->rows - top,
+                           product->vectors);
+            for (i64 r = 0; r < STRIP_ROWS; r++) strip.ahead[r] += stretch;
+        }
+    }
+}
+
 static void transform_round(const void *context, i64 first, i64 end, i64 share) {
     const GradientJob *job = context;
     const Patching *plan = &job->plan;
     RunSpace *space = (RunSpace *)(job->shares + share * job->share_bytes);
     for (i64 run = first; run < end; run++) {
-        transform_source_run(plan, job->first_run + run, job->inputs, run * plan->run_patches, space, false);
+        for (i64 block = 0; block * LANES < plan->source.channels; block++)
+            transform_source(plan, job->first_run + run, block, job->inputs, run * plan->run_patches, space,
+                             false);
         Place place = run_place(plan, job->first_run + run);
         for (i64 channel = 0; channel < plan->target.channels; channel += LANES, place.channel_block++) {
             const i64 panel = channel / PANEL_COLUMNS, width = round_up(panel_channels(plan, panel), LANES);
@@ -90,15 +123,15 @@ static void multiply_round(const void *context, i64 first, i64 end, i64 share) {
         const i64 start = blocks * group / job->groups, stop = blocks * (group + 1) / job->groups;
         const float *inputs = job->inputs.values + start * job->inputs.block_step;
         const float *gradients = job->gradients + panel * POINTS * job->gradient_point_step;
-        PointProduct product = {row_offsets,
+        PatchProduct product = {row_offsets,
                                 depth,
                                 lesser(stop * LANES, plan->source.channels) - start * LANES,
                                 patches,
                                 ceil_divide(panel_channels(plan, panel), LANES),
                                 SUMS_PER_PATCH};
         for (i64 point = 0; point < POINTS; point++, gradients += job->gradient_point_step)
-            multiply_at_point(&product, inputs + point * job->inputs.point_step, gradients,
-                              gradients + job->gradient_point_step, sums + point * PANEL_COLUMNS);
+            multiply_over_patches(&product, inputs + point * job->inputs.point_step, gradients,
+                                  gradients + job->gradient_point_step, sums + point * PANEL_COLUMNS);
         for (i64 block = start; block < stop; block++)
             add_taps(job, panel, block, sums + (block - start) * LANES * SUMS_PER_PATCH,
                      (RunSpace *)workspace);

@@ -44,6 +44,7 @@ typedef struct {
     const BlockedJob *job;
     Tables *tables;
     Block left, right, result, addend;
+    const float *row_scales, *column_scales;
     i64 first_row, rows, first_column, columns, panels, panel_starts[MAX_BLOCK_COLUMNS / PANEL_COLUMNS + 1];
     float *packed_right, *packed_left, *sums;
     bool addend_by_row, addend_by_column, sums_in_result, keeps_all_sums;
@@ -100,6 +101,12 @@ static BlockTask open_block(const BlockedJob *job, i64 block, i64 share) {
                       .packed_right = (float *)(workspace + job->right_at),
                       .packed_left = (float *)(workspace + job->left_at),
                       .sums = (float *)(workspace + job->sums_at)};
+    if (job->work->scale) {
+        Step step;
+        index_steps(&step, &problem->batch, ADDEND, batch, 1);
+        *(varies(&problem->rows, ADDEND) ? &task.row_scales : &task.column_scales) =
+            job->work->scale + step.offset;
+    }
     task.rows = lesser(division->rows, job->rows - task.first_row);
     task.columns = lesser(division->columns, job->columns - task.first_column);
     index_steps(task.tables->result_columns, &problem->columns, RESULT, task.first_column, task.columns);
@@ -139,6 +146,27 @@ static void pack_right(const BlockTask *task, i64 first, i64 depth) {
     }
 }
 
+static void scale_right(const BlockTask *task, i64 depth) {
+    Step steps[MAX_BLOCK_COLUMNS];
+    float scales[MAX_BLOCK_COLUMNS];
+    index_steps(steps, &task->job->problem->columns, ADDEND, task->first_column, task->columns);
+    gather(scales, 0, &(Block){(void *)task->column_scales, FLOAT32, &ORIGIN, steps, 1, task->columns});
+    float *at = task->packed_right;
+    for (i64 panel = 0; panel < task->panels; panel++)
+        for (i64 row = 0; row < depth; row++)
+            for (i64 c = task->panel_starts[panel]; c < task->panel_starts[panel + 1];
+                 c += LANES, at += LANES)
+                store(at, multiply(load(at), load(scales + c)));
+}
+
+static void scale_left(const BlockTask *task, i64 first, i64 rows, i64 depth) {
+    Step steps[GROUP_ROWS];
+    index_steps(steps, &task->job->problem->rows, ADDEND, first, rows);
+    for (i64 r = 0; r < rows; r++)
+        scale_vectors(task->packed_left + r * task->job->left_stride, task->row_scales[steps[r].offset],
+                      depth);
+}
+
 /* Multiplies a group of rows by the packed block, from `first` rows into the task's block. */
 static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth, bool begins, bool ends) {
     const BlockedJob *job = task->job;
@@ -152,6 +180,7 @@ static void multiply_group(const BlockTask *task, i64 first, i64 rows, i64 depth
     if (ends || task->sums_in_result) index_steps(tables->result_rows, index, RESULT, first, rows);
     Block left = block_of(task->left, left_rows, rows, tables->left_depth, depth);
     if (packs) gather(task->packed_left, job->left_stride, &left);
+    if (task->row_scales) scale_left(task, first, rows, depth);
     Block next =
         block_of(task->left, left_rows + rows, packs ? known_rows - rows : 0, tables->left_depth, depth);
     Fetcher fetcher = fetcher_of(&next, ceil_divide(rows, STRIP_ROWS) * task->panels);
@@ -222,6 +251,7 @@ static void multiply_blocks(const void *context, i64 first, i64 end, i64 share) 
         for (i64 at = begin; at == begin || at < stop; at += job->block_depth) {
             const i64 depth = lesser(job->block_depth, stop - at);
             pack_right(&task, at, depth);
+            if (task.column_scales) scale_right(&task, depth);
             index_steps(tables->left_depth, &problem->depth, LEFT, at, depth);
             for (i64 row = 0; row < task.rows; row += GROUP_ROWS)
                 multiply_group(&task, row, lesser(GROUP_ROWS, task.rows - row), depth, at == begin,

@@ -2,11 +2,14 @@
 #include "products/blocked.h"
 #include "products/estimates.h"
 
-double contraction_cycles(const Contraction *problem) { return best_method(problem).cycles; }
+double contraction_cycles(const Contraction *problem) { return best_method(problem, true).cycles; }
 
-static Work work_of(const Contraction *problem, void *const *tensors, i64 threads) {
+static Work work_of(const Contraction *problem, void *const *tensors, const float *scale, i64 threads) {
     const Ending ending = ending_of(problem->epilogue, tensors[RESULT], tensors[OTHER], tensors[UNACTIVATED]);
-    return (Work){problem, tensors, ending, best_method(problem).method, threads};
+    /* A scale is applied to the weights as they are packed. */
+    i64 method = best_method(problem, !scale).method;
+    if (scale && varies(&problem->rows, ADDEND)) method = BLOCKED_PACKING_LEFT;
+    return (Work){problem, tensors, ending, scale, method, threads};
 }
 
 static bool streams(const Work *work) {
@@ -19,7 +22,7 @@ static void stream(const Work *work, i64 thread, char *workspace) {
 
 void contract_share(const Contraction *problem, void *const *tensors, i64 thread, i64 threads,
                     char *workspace) {
-    const Work work = work_of(problem, tensors, threads);
+    const Work work = work_of(problem, tensors, NULL, threads);
     if (streams(&work)) {
         stream(&work, thread, workspace);
     } else {
@@ -46,7 +49,7 @@ KERNEL(contract)(const Contraction *problem, const Call *call) {
     double columns = (double)index_size(&problem->columns), depth = (double)index_size(&problem->depth);
     if (batch * rows * columns == 0) return 0;
     const i64 threads = threads_for(batch * (rows + 4) * columns * (depth + 4), call);
-    const Work work = work_of(problem, call->tensors, threads);
+    const Work work = work_of(problem, call->tensors, call->tensors[SCALE], threads);
     if (!streams(&work)) return contract_blocked(&work, call);
     if (threads * PRODUCT_WORKSPACE_BYTES > call->workspace_bytes) return threads * PRODUCT_WORKSPACE_BYTES;
     run_tasks(stream_shares, &(StreamedJob){work, call->workspace}, threads, threads);

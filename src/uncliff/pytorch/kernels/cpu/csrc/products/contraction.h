@@ -26,6 +26,7 @@ typedef struct {
     const Contraction *problem;
     void *const *tensors;
     Ending ending;
+    const float *scale; /* Laid out as the addend is, which varies by row or by column. */
     i64 method, threads;
 } Work;
 

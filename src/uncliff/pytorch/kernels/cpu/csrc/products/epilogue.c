@@ -2,6 +2,7 @@
 #include "products/epilogue.h"
 
 #include "rows/gelu.h"
+#include "threads.h"
 
 #define RUN_FLOATS 256
 
@@ -90,13 +91,14 @@ INLINE void store_floats(char *to, const float *from, i64 count, const i64 dtype
         store_some(element(to, dtype, at), dtype, count - at, load(from + at));
 }
 
-INLINE void finish_run_as(const Ending *ending, char *to, const float *sums, i64 total, const i64 dtype) {
+INLINE void finish_run_as(const Ending *ending, char *to, const void *sums, i64 total, const bool stored,
+                          const i64 dtype) {
     float values[RUN_FLOATS], other[RUN_FLOATS];
-    const i64 combination = ending->epilogue.combination;
+    const i64 combination = ending->epilogue.combination, sums_dtype = stored ? dtype : FLOAT32;
     for (i64 first = 0; first < total; first += RUN_FLOATS, to = element(to, dtype, RUN_FLOATS)) {
         const i64 count = lesser(RUN_FLOATS, total - first);
         for (i64 at = 0; at < count; at += LANES) {
-            store(values + at, load(sums + first + at));
+            store(values + at, load_some(element(sums, sums_dtype, first + at), sums_dtype, count - at));
             if (combination)
                 store(other + at,
                       load_some(element(beside(to, ending->other), dtype, at), dtype, count - at));
@@ -108,14 +110,32 @@ INLINE void finish_run_as(const Ending *ending, char *to, const float *sums, i64
     }
 }
 
+/* A residual or a ReLU in float32 takes one pass. */
+INLINE void finish_lightly(const Ending *ending, float *to, const float *sums, i64 count, const bool adds) {
+    const float *other = (const float *)beside(to, ending->other);
+    const Vector none = broadcast(-INFINITY), floor = ending->epilogue.activation ? broadcast(0) : none;
+    const bool before = ending->epilogue.combination == ADD_BEFORE;
+    const Vector first_floor = before ? none : floor, last_floor = before ? floor : none;
+    for (i64 at = 0; at < count; at += LANES) {
+        Vector v = maximum(first_floor, load_some(sums + at, FLOAT32, count - at));
+        if (adds) v = maximum(last_floor, add(v, load_some(other + at, FLOAT32, count - at)));
+        store_some(to + at, FLOAT32, count - at, v);
+    }
+}
+
 void finish_run(const Ending *ending, void *to, i64 dtype, const float *sums, i64 count) {
-    if (!changes_sums(ending)) {
-        if (dtype == FLOAT32) store_floats(to, sums, count, FLOAT32);
-        else if (dtype == FLOAT16) store_floats(to, sums, count, FLOAT16);
-        else store_floats(to, sums, count, BFLOAT16);
-    } else if (dtype == FLOAT32) finish_run_as(ending, to, sums, count, FLOAT32);
-    else if (dtype == FLOAT16) finish_run_as(ending, to, sums, count, FLOAT16);
-    else finish_run_as(ending, to, sums, count, BFLOAT16);
+    const Epilogue *epilogue = &ending->epilogue;
+    if (dtype == FLOAT16) finish_run_as(ending, to, sums, count, false, FLOAT16);
+    else if (dtype == BFLOAT16) finish_run_as(ending, to, sums, count, false, BFLOAT16);
+    else if (epilogue->activation > RELU || epilogue->combination > ADD_BEFORE || ending->keeps_unactivated)
+        finish_run_as(ending, to, sums, count, false, FLOAT32);
+    else if (epilogue->combination) finish_lightly(ending, to, sums, count, true);
+    else finish_lightly(ending, to, sums, count, false);
+}
+
+void finish_stored(const Ending *ending, void *result, i64 dtype, i64 count) {
+    if (dtype == FLOAT32) finish_run(ending, result, FLOAT32, result, count);
+    else finish_run_as(ending, result, result, count, true, dtype);
 }
 
 /* Finishes up to LANES rows of up to RUN_FLOATS columns, in any layout. */
@@ -151,4 +171,32 @@ void finish_block(const Ending *ending, const Block *result, float *sums, i64 st
                                      lesser(RUN_FLOATS, columns - c)),
                             sums + r * stride + c, stride);
     }
+}
+
+SHARED(Finishing, {
+    i64 dtype, count;
+    Epilogue epilogue;
+});
+
+typedef struct {
+    const Finishing *problem;
+    char *result;
+    Ending ending;
+} FinishingJob;
+
+static void finish_runs(const void *context, i64 first, i64 end, i64 share) {
+    (void)share;
+    const FinishingJob *job = context;
+    const i64 dtype = job->problem->dtype;
+    finish_stored(&job->ending, element(job->result, dtype, first * RUN_FLOATS), dtype,
+                  lesser(end * RUN_FLOATS, job->problem->count) - first * RUN_FLOATS);
+}
+
+/* Applies an epilogue in place, after a kernel that has none. Takes the result and the other operand. */
+KERNEL(finish)(const Finishing *problem, const Call *call) {
+    const FinishingJob job = {problem, call->tensors[0],
+                              ending_of(problem->epilogue, call->tensors[0], call->tensors[1], NULL)};
+    run_tasks(finish_runs, &job, ceil_divide(problem->count, RUN_FLOATS),
+              threads_for(4.0 * problem->count, call));
+    return 0;
 }

@@ -8,6 +8,8 @@
 /* OTHER and UNACTIVATED have the result's dtype and strides. OTHER may be the
  * result itself. UNACTIVATED receives what goes into the activation, for a backward pass. */
 enum { LEFT, RIGHT, RESULT, ADDEND, OTHER, UNACTIVATED, PRODUCT_TENSORS };
+/* A convolution may also have a contiguous float32 factor for the weights of each channel that it makes. */
+enum { SCALE = PRODUCT_TENSORS, CONVOLUTION_TENSORS };
 
 enum { IDENTITY, RELU, LEAKY_RELU, GELU, GELU_BY_TANH, SILU, SIGMOID, TANH, RELU6, HARDSWISH };
 
@@ -45,11 +47,19 @@ static bool changes_sums(const Ending *ending) {
 /* Whether the result still holds an operand, so that partial sums cannot be kept in it. */
 static bool reads_result(const Ending *ending) { return ending->epilogue.combination && !ending->other; }
 
+static void scale_vectors(float *values, float scale, i64 floats) {
+    for (i64 i = 0; i < floats; i += LANES) store(values + i, multiply(load(values + i), broadcast(scale)));
+}
+
 #define finish_run FOR_THIS_SET(finish_run)
+#define finish_stored FOR_THIS_SET(finish_stored)
 #define finish_block FOR_THIS_SET(finish_block)
 
-/* Stores `count` neighbouring results. `sums` is readable to a whole number of vectors, and may be `to`. */
+/* Stores `count` neighbouring results. `sums` may be `to`. */
 void finish_run(const Ending *ending, void *to, i64 dtype, const float *sums, i64 count);
+
+/* Finishes sums that are already stored in the result, which therefore cannot be OTHER. */
+void finish_stored(const Ending *ending, void *result, i64 dtype, i64 count);
 
 /* Stores a block, as `scatter` does. It may overwrite the sums. */
 void finish_block(const Ending *ending, const Block *result, float *sums, i64 stride);

@@ -55,7 +55,7 @@ static void consider_streaming(Estimate *best, const Contraction *problem, doubl
     }
 }
 
-static Estimate best_method(const Contraction *problem) {
+static Estimate best_method(const Contraction *problem, bool may_stream) {
     const i64 rows = index_size(&problem->rows), columns = index_size(&problem->columns);
     const double depth = (double)index_size(&problem->depth), vectors = (double)ceil_divide(columns, LANES);
     /* Two multiply-adds a cycle, if there are enough independent sums to hide their latency. */
@@ -75,6 +75,6 @@ static Estimate best_method(const Contraction *problem) {
         const double misses = (stride % 256 ? 0.25 : 0.35) * arithmetic + 0.3 * left_reads;
         consider(&best, BLOCKED, blocked + (stride > 8 || stride < -8 ? misses : 0));
     }
-    consider_streaming(&best, problem, writing);
+    if (may_stream) consider_streaming(&best, problem, writing);
     return best;
 }
