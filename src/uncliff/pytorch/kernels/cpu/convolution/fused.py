@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def convolve(
     """
     bias = None if bias is None else bias.contiguous()
     values = tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups
-    options = dict(zip(_OPTIONS, values, strict=True))
+    options: dict[str, Any] = dict(zip(_OPTIONS, values, strict=True))
     problem = Problem(CONVOLUTION, "cpu", (describe(input), describe(weight), describe(bias)), options)
     return _fused(problem, epilogue)(input, weight, bias, other, scale)
 
@@ -88,6 +89,8 @@ def _in_two_steps(problem: Problem, layer: Convolution, epilogue: Epilogue) -> K
     """Scales the weights first, and finishes the result in a pass of its own."""
     if not operands.supported(problem):
         raise ValueError("The native convolution takes float32, float16 or bfloat16 operands of one dtype")
+    given = layer.input, operands.dense_like(layer.weight), problem.operands[2]
+    problem = Problem(CONVOLUTION, "cpu", given, problem.options)
     native = depthwise.depthwise_kernel(problem) or depthwise.grouped_kernel(problem)
     native = native or convolution_kernel(problem, plan_direct)
     result = result_of(layer, layer.out_shape)
