@@ -7,6 +7,7 @@ It imports nothing of uncliff, so that it serves any release.
 
 import ast
 import builtins
+import functools
 import importlib
 import os
 import runpy
@@ -23,8 +24,8 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def compiled(module):
-    module.compile()
+def compiled(module, **options):
+    module.compile(options=options)
     return module
 
 
@@ -74,8 +75,18 @@ def pause_after_each_step():
 
 if __name__ == "__main__":
     engine, sys.argv = sys.argv[1], sys.argv[2:]
-    if convert := {"compile": compiled, "onnxruntime": in_onnx_runtime}.get(engine):
+    engines = {
+        "compile": compiled,
+        "freezing": functools.partial(compiled, freezing=True),
+        "max-autotune": functools.partial(compiled, freezing=True, max_autotune=True),
+        "onnxruntime": in_onnx_runtime,
+    }
+    if engine in ("freezing", "max-autotune"):
+        os.environ["TORCHINDUCTOR_FREEZING"] = "1"  # Dynamo must know of it too.
+    if convert := engines.get(engine):
         convert_outermost_modules(convert)
+    elif engine == "llama.cpp":
+        importlib.import_module("llama_cpp_arm").generate_in_llama_cpp()
     if not os.environ.get("ARM_RUNS_THROUGH"):
         pause_after_each_step()
     if engine == "compile-step":

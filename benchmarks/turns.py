@@ -95,7 +95,7 @@ def take_turns(words, setups, args):
             arm.wait_for_step(max(1.0, deadline - time.monotonic()))
         for _ in range(args.steps - 1):
             for arm in arms.values():
-                if not arm.failure and sum(arm.seconds[1:]) < args.arm_seconds:
+                if not arm.failure and sum(arm.seconds[2:]) < args.arm_seconds:
                     arm.step(args.limit)
     return arms
 

@@ -1,13 +1,14 @@
-"""Whole scripts as stock, torch.compile, ONNX Runtime and uncliff, taking turns step by step."""
+"""Whole scripts as stock, under uncliff and under its peers, taking turns step by step."""
 
 import argparse
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from turns import ARM, diagnose, other_release, parse_arguments, print_header, print_row, take_turns
+from turns import diagnose, other_release, parse_arguments, print_header, print_row, take_turns
 
 from uncliff import load_report
 
@@ -21,16 +22,30 @@ COMMANDS = (
     "bert_infer.py",
     "bert_infer.py --dtype float16",
     "pix2struct_generate.py",
+    "llm_generate.py",
+    "small_gpt_train.py",
+    "recommender_train.py",
+    "picture_generate.py",
     "textcnn_keras.py",
     "textcnn_keras.py --policy mixed_float16",
 )
-COLUMNS = ("command", "stock, s", "torch.compile", "ONNX Runtime", "uncliff", "its range", "both", "other")
+PEERS = ("compile", "freezing", "max-autotune", "onnxruntime", "llama.cpp")
+COLUMNS = ("command", "stock, s", "uncliff", "its range", *PEERS, "other", "difference", "first step, s")
 COLUMNS += ("memory", "of limit", "verdict", "run's own time, s", "run's memory")
+# So that the plan is timed at sizes that it never saw.
+OTHER_SIZES = {"llm_generate.py": ["--shortest", "23"], "picture_generate.py": ["--smallest", "208"]}
+
+
+def can_run(peer, script):
+    if peer == "llama.cpp":
+        return script.startswith("llm") and shutil.which("llama-bench")
+    if peer == "onnxruntime" and script.startswith("llm"):  # It has no bfloat16 products on a CPU.
+        return False
+    return "keras" not in script and (peer == "compile" or "train" not in script)
 
 
 def measure(command, folder, args):
     script, *options = (word for word in command.split() if "=" not in word)
-    peers = [] if "keras" in script else args.peers
     words = [str(args.workloads / script), *options]
     name = "_".join(command.split())
     plan, report_file = folder / f"{name}.plan.json", folder / f"{name}.json"
@@ -40,36 +55,37 @@ def measure(command, folder, args):
     report = load_report(report_file)
 
     setups = {"stock": {}, "uncliff": {"plan": plan}, **other_release(words, folder, name, args)}
-    if "compile" in peers:
-        setups["compile"] = {"engine": "compile"}
-    if "both" in peers:
-        # Compiling changes layouts, so the compiled script needs a plan of its own.
-        setups["both"] = {"engine": "compile", "plan": folder / f"{name}.compiled.plan.json"}
-        with mock.patch.dict(os.environ, ARM_RUNS_THROUGH="1"):
-            diagnose([ARM, "compile", *words], setups["both"]["plan"], folder / f"{name}.compiled.json")
-    if "onnxruntime" in peers and "train" not in script:
-        setups["onnxruntime"] = {"engine": "onnxruntime"}
-    arms = take_turns([*words, "--steps", str(args.steps)], setups, args)
+    setups |= {peer: {"engine": peer} for peer in args.peers if can_run(peer, script)}
+    arms = take_turns([*words, *OTHER_SIZES.get(script, ()), "--steps", str(args.steps)], setups, args)
 
     stock, ours = arms["stock"], arms["uncliff"]
     if stock.failure or ours.failure:
         return (f"`{command}`", f"stock {stock.failure}, uncliff {ours.failure}")
     stock_seconds = median(stock.steady)
 
+    def ratios(arm):
+        """Pairs the same steps, which may differ in size. Sizes become dynamic in the second."""
+        pairs = [theirs / own for theirs, own in zip(stock.seconds, arm.seconds, strict=False)]
+        return pairs[2:] or pairs[1:]
+
     def speedup(label):
         arm = arms.get(label)
-        return "" if arm is None else arm.failure or f"{stock_seconds / median(arm.steady):.2f}x"
+        return "" if arm is None else arm.failure or f"{median(ratios(arm)):.2f}x"
 
+    values = zip(stock.values, ours.values, strict=False)
     operators = zip(report.profile.operators, report.shares_of_limit, strict=True)
     best_seconds = sum(operator.seconds_per_step * (share or 0) for operator, share in operators)
+    share = best_seconds / (report.profile.step.seconds if script in OTHER_SIZES else stock_seconds)
     return (
         f"`{command}`",
         f"{stock_seconds:.2f}",
-        *map(speedup, ("compile", "onnxruntime", "uncliff")),
-        f"{stock_seconds / max(ours.steady):.2f}-{stock_seconds / min(ours.steady):.2f}",
-        *map(speedup, ("both", "other")),
+        speedup("uncliff"),
+        f"{min(ratios(ours)):.2f}-{max(ratios(ours)):.2f}",
+        *map(speedup, (*PEERS, "other")),
+        f"{max(abs(own - theirs) / (abs(theirs) or 1) for theirs, own in values):.0e}",
+        f"{stock.seconds[0]:.1f} -> {ours.seconds[0]:.1f}",
         f"{ours.peak_bytes / stock.peak_bytes - 1:+.0%}",
-        f"{best_seconds / stock_seconds:.0%} -> {best_seconds / median(ours.steady):.0%}",
+        f"{share:.0%} -> {share * median(ratios(ours)):.0%}",
         report.verdict + (f", {report.speedup.median:.2f}x" if report.speedup else ""),
         f"{wall_seconds - report.script_step_seconds:.0f}",
         f"{run_peak_bytes / stock.peak_bytes:.2f}x",
@@ -84,7 +100,7 @@ def main():
         default=COMMANDS,
         help="scripts with their arguments, each quoted, perhaps after NAME=value",
     )
-    parser.add_argument("--peers", nargs="*", default=["compile", "both", "onnxruntime"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     args = parse_arguments(parser, steps=8, arm_seconds=15)
     print_header(COLUMNS)
     with tempfile.TemporaryDirectory() as folder:

@@ -32,9 +32,13 @@ def timed_block(call: Callable[[], _Result], wait: Wait, count: int) -> tuple[_R
         return timed(call, wait, count)
     earlier = [timed(call)[1] for _ in range(count - 1)]
     result, seconds = timed(call)
-    from statistics import median  # Not above: the script's process imports this file, and may have its own.
-
     return result, median([*earlier, seconds])
+
+
+def median(values: list[float]) -> float:
+    """Gives the median without `statistics`, which a file in the script's folder may shadow."""
+    ordered = sorted(values)
+    return (ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
 
 
 def queued_seconds(call: Call, wait: Wait) -> float:

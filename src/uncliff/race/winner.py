@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
 from uncliff.model.race import Entrant, Status
+from uncliff.race.timer import median
 
 LEAST_SPEEDUP = 1.08  # Anything less is lost in the noise of a real step.
 SURE_SPEEDUP = 1.6  # A model's cold caches and page faults do not undo a win of this size.
@@ -236,11 +235,6 @@ def _is_disputed(first: list[float] | None, samples: dict[str, list[float]]) -> 
     return any(
         _CLEAR_LEAD * min(own) < min(first) and any(map(operator.ge, own, first)) for own in samples.values()
     )
-
-
-def median(values: list[float]) -> float:
-    """Returns the median without `statistics`, which a file in the script's folder may shadow."""
-    return float(np.median(values))
 
 
 def _guarded(kernel: Implementation, action: Callable[[], float], result: RaceResult) -> float | None:

@@ -134,7 +134,7 @@ class _Measurement:
         self._wait(is_ready)
         steps = self.options.steps
         self.exchange.send(Watch(Limit(self.options.budget_seconds or _RECORDING_SECONDS, 0.0, steps)))
-        say(f"waiting for requests. Send about {steps or 8} typical ones, and then let the server pause.")
+        say(f"waiting for requests. Send about {steps or 8} typical ones for each worker, and then pause.")
         return self._wait(lambda: self.exchange.received(Recorded))
 
     def _plan(self) -> Evidence:
