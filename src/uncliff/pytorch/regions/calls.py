@@ -32,7 +32,7 @@ def kind_of_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     """Goes by the module's layers and mode, and by its tensor arguments apart from their sizes over one."""
     layers, classes, _ = _structures.get(id(module)) or _learn_structure(module)
     tensors = [
-        (each.dtype, each.is_cpu, each.requires_grad, *[size > 1 for size in each.shape])
+        (each.dtype, each.is_cpu, each.requires_grad, each.shape)
         for each in (*args, *kwargs.values())
         if type(each) is Tensor and not each.is_nested
     ]
@@ -40,7 +40,8 @@ def kind_of_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind(layers: int, classes: int, *form: object) -> CallKind:
+def _kind(layers: int, classes: int, training: bool, gradients: bool, *tensors: tuple[Any, ...]) -> CallKind:
+    form = (training, gradients, *((*rest, *(size > 1 for size in shape)) for *rest, shape in tensors))
     return CallKind(f"{zlib.crc32(repr(form).encode(), layers):08x}", classes)
 
 

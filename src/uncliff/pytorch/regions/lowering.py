@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from uncliff.pytorch.regions.reference import Reference, with_every_gradient
-from uncliff.pytorch.regions.strategy import Declined, Strategy
+from uncliff.pytorch.regions.strategy import Boxed, Declined, Strategy
 from uncliff.pytorch.tensors import kind_of_tensor
 
 _SETTINGS = {
@@ -33,6 +33,7 @@ def lower(
 
     _decline_what_would_show(graph, example_inputs)
     reference = Reference(graph, example_inputs)
+    plain: list[Boxed] = []
 
     def build(aten: GraphModule, inputs: Sequence[Any]) -> Any:
         built = strategy.build(aten, inputs)
@@ -48,8 +49,11 @@ def lower(
         return build(aten, inputs)
 
     def build_inference(aten: GraphModule, inputs: Sequence[Any]) -> Any:
-        _note_effects(reference, trains=False)
-        return build(fused(aten), inputs)
+        is_plain = _note_effects(reference, trains=False)
+        built = build(fused(aten), inputs)
+        if is_plain:
+            plain.append(built)
+        return built
 
     def fused(aten: GraphModule) -> GraphModule:
         reference.draws = any(map(_draws, aten.graph.nodes))
@@ -71,6 +75,10 @@ def lower(
             inference_compiler=build_inference,  # type: ignore[arg-type]
             partition_fn=partition,
         )
+    if plain and not torch.is_grad_enabled() and not reference.autocast_dtypes:
+        return lambda *inputs: plain[0](
+            [*inputs]
+        ), reference  # AOTAutograd's wrappers would have nothing to do.
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
 
 
@@ -96,8 +104,8 @@ def _has_history(node: Node) -> bool:
     return node.op != "placeholder" and getattr(node.meta.get("example_value"), "requires_grad", False)
 
 
-def _note_effects(reference: Reference, *, trains: bool) -> None:
-    """Tells the reference what AOTAutograd has found out about the graph."""
+def _note_effects(reference: Reference, *, trains: bool) -> bool:
+    """Tells the reference what AOTAutograd has found out. Returns whether the graph only makes new tensors."""
     found = torch._guards.TracingContext.get().fw_metadata
     assert found is not None
     if len(found.input_info) != reference.input_count:
@@ -105,6 +113,7 @@ def _note_effects(reference: Reference, *, trains: bool) -> None:
     if any(each.mutates_metadata or (each.mutates_data and each.requires_grad) for each in found.input_info):
         raise Declined("it changes the shape of an argument, or writes to one that has a gradient")
     reference.written = [place for place, each in enumerate(found.input_info) if each.mutates_data]
+    found.dynamic_outputs = False  # Or the results would get an attribute, which is pickled with them.
     if trains:
         found.bw_donated_idxs = []  # Or the backward pass goes by the setting that it finds as it runs.
         kinds = {
@@ -113,6 +122,8 @@ def _note_effects(reference: Reference, *, trains: bool) -> None:
         if any("intermediate" in kind for kind in kinds.values()):
             raise Declined("its results share memory")
         reference.differentiable = [place for place, kind in kinds.items() if kind in _OWN_OUTPUTS]
+    effects = (reference.written, found.num_outputs_aliased, found.num_intermediate_bases, found.tokens)
+    return not any(effects) and found.grad_enabled_mutation is None
 
 
 def _draws(node: Node) -> bool:

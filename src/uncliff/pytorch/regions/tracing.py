@@ -35,6 +35,7 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
     "use_recursive_dict_tags_for_guards": False,
+    "record_runtime_overhead": False,
     "suppress_errors": False,
     "trace_numpy": False,  # Its random numbers would become PyTorch's.
     "reorderable_logging_functions": set(),
@@ -66,7 +67,7 @@ class Trace:
 
     def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         """Returns the arguments for `function`, or None if this trace does not hold for the call."""
-        frame = _frame(self.forward, module, args, kwargs, self.lookups)
+        frame = _frame(self.forward, module, args, kwargs, self.lookups or None)
         return frame if self.passes_guards(frame) else None
 
     def graph_inputs(self, frame: Frame) -> tuple[Any, ...]:
@@ -88,13 +89,15 @@ def _call(forward: Forward, module: nn.Module, args: Any, kwargs: Any, items: An
 
 
 def _frame(forward: Forward, module: nn.Module, args: Any, kwargs: Any, lookups: Any) -> Frame:
-    frame = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
-    return {**frame, "items": positions.Items(lookups, frame)}
+    frame = {"forward": forward, "module": module, "args": args, "kwargs": kwargs, "items": None}
+    if lookups is not None:
+        frame["items"] = positions.Items(lookups, frame.copy())
+    return frame
 
 
 def _failing_cleanly(compiled: Callable[..., Any], reference: Reference) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
-        state = reference.random_state()
+        state = reference.random_state() if reference.draws else []
         try:
             return compiled(*inputs)
         except Exception as error:
@@ -136,9 +139,18 @@ def trace(
         scope[graph.backend_id] = _failing_cleanly(compiled, reference)
         guards = output.build_guards(call.__code__, strict_error=True)
         kept = tuple(each() for each in guards._weakrefs.values())
-        function = types.FunctionType(output.bytecode, scope)
+        function = types.FunctionType(output.bytecode, _with_quick_sizes(scope))
         check = guards.guard_manager.root.check
         return Trace(forward, check, function, graph.backend_id, compiled, reference, lookups, kept)
+
+
+def _with_quick_sizes(scope: dict[str, Any]) -> dict[str, Any]:
+    """Spares each symbolic size two wrappers, which hide it from a Dynamo that is not running."""
+    utils = torch._dynamo.utils
+    quick = types.SimpleNamespace(
+        **vars(utils) | {"call_size": torch.Tensor.size, "call_stride": torch.Tensor.stride}
+    )
+    return {name: quick if value is utils else value for name, value in scope.items()}
 
 
 @contextlib.contextmanager
