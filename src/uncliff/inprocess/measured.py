@@ -71,6 +71,9 @@ class Watchdog:
         if self._saves:
             self._saves.work_began()
 
+    def stop_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
     def stop(self, *, enough_steps: bool = False) -> None:
         if not self._is_recorded():
             return
@@ -156,6 +159,12 @@ def fail_without_exit_code() -> NoReturn:
     if _watchdog:
         _watchdog.fail()
     os._exit(1)
+
+
+def stop_within(seconds: float) -> None:
+    """Shortens the time limit of a process that `uncliff run` started, ahead of something that may hang."""
+    if _watchdog:
+        _watchdog.stop_within(seconds)
 
 
 def refuse(message: str) -> None:

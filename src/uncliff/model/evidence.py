@@ -29,6 +29,7 @@ class Evidence:
     findings: list[Finding] = field(default_factory=list)  # Of other ranks, and of the set-up.
     unraced_share: float = 0.0  # Of the step, for lack of time or because its race could not run.
     timer_is_broken: bool = False  # A GPU's events read zero or less.
+    profiler_fails: bool = False  # PyTorch's hangs or crashes on this GPU.
     disables_benchmark: bool = False  # The script sets `cudnn.benchmark = False`.
 
     def drop_plan(self, why: str | None) -> None:

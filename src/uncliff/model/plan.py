@@ -113,6 +113,7 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     miopen_database: dict[_DatabaseFile, bytes] = {}  # Tuned records, by file.
     tunable_results: str = ""  # TunableOp's, as its CSV.
     miopen_fast_find: bool = False
+    miopen_search_cutoff: bool = False
     rocblas: Literal["tensile", "hipblaslt"] | None = None  # The kernels that it is to use.
     experimental_attention: bool = False
     ck_attention: bool = False

@@ -14,6 +14,7 @@ from uncliff.operators.problem import CONVOLUTIONS, Operand, Problem
 SitePass = Literal["forward", "input gradient", "weight gradient", "backward", "optimizer"]
 StepKind = Literal["optimizer", "backward", "generate", "module", "operator"]
 _LEAST_PYTHON_SHARE = 0.02
+_LONG_SEARCH_SECONDS = 2.0
 _STEP_PARTS = (
     *("seconds", "heavy_operator_seconds", "other_seconds", "python_seconds", "data_seconds"),
     *("compiled_seconds", "waiting_seconds", "system_seconds"),
@@ -80,6 +81,10 @@ class OperatorProfile(Struct, frozen=True):
     @property
     def on_gpu(self) -> bool:
         return self.flags is not None or self.problem.device_type != "cpu"
+
+    @property
+    def is_miopen_convolution(self) -> bool:
+        return self.backend == "MIOpen" and self.problem.operator in CONVOLUTIONS
 
     @property
     def call_seconds(self) -> float:
@@ -177,9 +182,21 @@ class Profile(Struct, frozen=True):
 
     @property
     def searches_at_new_sizes(self) -> bool:
-        """Tells whether a GPU's convolutions keep meeting new sizes, at each of which its library may search."""
+        """Tells whether a GPU's library keeps meeting new sizes, at each of which it may search or compile."""
         return any(
-            each.new_size_share and each.on_gpu and each.problem.operator in CONVOLUTIONS
+            each.new_size_share
+            and each.on_gpu
+            and (each.problem.operator in CONVOLUTIONS or each.backend == "MIOpen")
+            for each in self.operators
+        )
+
+    @property
+    def has_long_searches(self) -> bool:
+        """Tells whether MIOpen takes so long at each new size that no race can afford to let it search."""
+        return any(
+            each.new_size_share
+            and each.is_miopen_convolution
+            and each.first_call_seconds > _LONG_SEARCH_SECONDS
             for each in self.operators
         )
 

@@ -67,7 +67,7 @@ def _attention(problem: Problem) -> Structure:
         inputs if backward else outputs,
         free=(*outer[:1], queries, keys),
         independent=tuple(axis for axis in outer if axis in key_outer),
-        strides="by order" if fused else "unknown",
+        strides="unknown" if problem.operator == ATTENTION_BACKWARD else "by order",
         flops=one_product * (4 if backward else 6 if problem.options.get("gradients") else 2),
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from uncliff.operators.family import Axes, Family, Structure, axes_of, by
+from uncliff.operators.family import Axes, Axis, Family, Structure, axes_of, by
 from uncliff.operators.problem import Problem
 
 ONEDNN_LAYERS = ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
@@ -26,7 +26,18 @@ def _network(problem: Problem) -> Structure:
         passes_back = 0 in followed if place == weights[0][0] else bool(followed)
         flops += 2 * tokens * weight.elements * (1 + passes_back + (place in followed))
     shapes = f"{by(problem.operand(0).shape)} to {problem.operand(1).shape[-1]} hidden units"
-    return Structure(operands, [input], input[:-1], strides="unknown", flops=flops, shapes=shapes)
+    if len(input) != 3:
+        return Structure(operands, [input], input[:-1], strides="unknown", flops=flops, shapes=shapes)
+    batch = input[0 if problem.options.get("batch_first") else 1]
+    states: list[Axes] = [
+        (Axis(each.shape[0]), batch, Axis(each.shape[2]))
+        for each in problem.operands[1:]
+        if each and len(each.shape) == 3
+    ]
+    operands[1 : 1 + len(states)] = states
+    width = problem.operand(1).shape[-1] * (2 if problem.options.get("bidirectional") else 1)
+    outputs = [(*input[:-1], Axis(width)), *states]
+    return Structure(operands, outputs, input[:-1], strides="by order", flops=flops, shapes=shapes)
 
 
 LSTM = Family("LSTM", "lstm mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", _network, aliases="_lstm_mps")

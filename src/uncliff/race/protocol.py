@@ -44,6 +44,7 @@ class RunRace(Struct, tag=True):
     fair_seconds: float | None = None  # After these, it settles for a candidate that is far ahead.
     compiling: bool = False  # Races the candidates that compile for each shape, in place of the others.
     new_sizes: NewSizes | None = None
+    script_bytes: int = 0  # Of a GPU's memory that is free now, and that the script will take.
 
 
 class TimeWinner(Struct, tag=True):

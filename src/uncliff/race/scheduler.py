@@ -50,6 +50,7 @@ class RaceScheduler:
         unsafe: bool,
         grace_seconds: float = 3.0,
         skip: Collection[str] = (),
+        script_bytes: int = 0,
     ) -> None:
         """Sets the budget. A race that began in time may run `grace_seconds` over it."""
         self._grace_seconds = grace_seconds
@@ -57,7 +58,7 @@ class RaceScheduler:
         self._deadline = time.monotonic() + seconds
         self._threads = threads
         self._unsafe = unsafe
-        self._skip = skip
+        self._skip, self._script_bytes = skip, script_bytes
         self._disqualified: set[tuple[str, str]] = set()  # Operator and candidate.
         self.unraced_seconds = 0.0  # Of each step, in problems that the budget did not reach.
         self.failures: list[tuple[float, str]] = []  # Likewise where stock itself could not run, and why.
@@ -234,6 +235,7 @@ class RaceScheduler:
                         fair_seconds,
                         compiling,
                         new_sizes,
+                        self._script_bytes,
                     ),
                     call_seconds=hang_seconds(operator) + _MOST_COMPILE_SECONDS * compiling,
                     total_seconds=self.seconds_left + self._grace_seconds,

@@ -24,6 +24,10 @@ _NOTICEABLE_SEARCH_SECONDS, _LONG_SEARCH_SECONDS = 10.0, 60.0
 _NEW_SIZES_SHARE, _MOST_OF_IT = 0.2, 0.5  # Of the step: worth telling on a GPU, and worth a warning anywhere.
 _EXAMPLES = 3
 _STEADY_STEP = "each steady step"
+_SHORTER_SEARCH = (
+    "`MIOPEN_SEARCH_CUTOFF=1` shortens the search, "
+    "and `MIOPEN_FIND_MODE=FAST` skips it but may pick slower kernels"
+)
 _MIOPEN_NHWC = (
     "; MIOpen also needs `PYTORCH_MIOPEN_SUGGEST_NHWC=1` and `PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM=1`, "
     "which pay on Instinct cards and can be much slower on Radeons"
@@ -61,7 +65,8 @@ def naive_kernels(evidence: Evidence) -> Iterator[Finding]:
         for each in operators[:_EXAMPLES]
     ]
     lines += [trial_line(trial) for trial in _trials_of(evidence, operators)]
-    fix = _fix_in_plan(evidence, operators) or ("none found that is faster" if evidence.races else None)
+    unfixed = "none in the plan" if evidence.dropped else "none found that is faster"
+    fix = _fix_in_plan(evidence, operators) or (unfixed if evidence.races else None)
     yield about(operators, naive_finding(seconds / profile.step.seconds, _STEADY_STEP, lines, fix))
 
 
@@ -97,7 +102,9 @@ def kernel_search(evidence: Evidence) -> Iterator[Finding]:
     layers = [
         each
         for each in evidence.profile.operators
-        if each.on_gpu and each.problem.operator in CONVOLUTIONS and not each.new_size_share
+        if each.on_gpu
+        and (each.problem.operator in CONVOLUTIONS or each.backend == "MIOpen")
+        and not each.new_size_share
     ]
     layers = sorted((each for each in layers if search_seconds(each) > 0), key=search_seconds, reverse=True)
     if (seconds := sum(map(search_seconds, layers))) < _NOTICEABLE_SEARCH_SECONDS:
@@ -142,11 +149,7 @@ def search_at_each_size(evidence: Evidence) -> Iterator[Finding]:
         for each in layers
         if race.first_calls and each.problem == race.problem
     ]
-    fix = "pad inputs to a few sizes" + (
-        "; `MIOPEN_FIND_MODE=FAST` skips the search, but may pick slower kernels"
-        if library == "MIOpen"
-        else ""
-    )
+    fix = "pad inputs to a few sizes" + (f"; {_SHORTER_SEARCH}" if library == "MIOpen" else "")
     finding = KERNEL_SEARCH.finding(
         f"sizes keep changing, and {library} picks or builds a kernel for each new one: that takes "
         f"{duration(seconds)} of each step ({percent(min(1.0, seconds / step_seconds))})",
@@ -161,8 +164,7 @@ def search_finding(seconds: float, library: str, lines: list[str]) -> Finding:
     return KERNEL_SEARCH.finding(
         f"first calls spend {duration(seconds)} while {library} searches for and compiles kernels; steady steps do not",
         lines,
-        "keep MIOpen's database and cache between runs; "
-        "`MIOPEN_FIND_MODE=FAST` skips the search, but may pick slower kernels"
+        f"keep MIOpen's database and cache between runs; {_SHORTER_SEARCH}"
         if library == "MIOpen"
         else "it is paid for each new shape, so keep shapes fixed; `cudnn.benchmark = False` shortens it",
         "warning" if seconds > _LONG_SEARCH_SECONDS else "info",

@@ -21,7 +21,7 @@ from uncliff.race.statistics import is_decided
 from uncliff.rules.verdict import has_changed_results
 from uncliff.run.planning.planning import Options, Progress, evidence_from, make_plan
 from uncliff.run.proof.confirm import Confirmer
-from uncliff.run.proof.gpu_experiments import observe_gpu
+from uncliff.run.proof.gpu_experiments import look_past_searches, observe_gpu
 from uncliff.run.proof.proving import prove
 from uncliff.run.proof.region_race import seconds_for_regions
 from uncliff.run.recording.recording import Recording
@@ -88,6 +88,8 @@ def diagnose(
             f"Only 1 of {first.state.world_size} ranks was captured. To compare them all and prove the plan: "
             f"torchrun --nproc-per-node {first.state.world_size} -m uncliff run {program}"
         )
+    if options.confirm and not (options.keep_writes or first.status or first.state.world_size > 1):
+        look_past_searches(evidence, first, runner, _capture_limit(options), progress)
     runner.forgets_searches = evidence.profile.searches_at_new_sizes
     if options.plan:
         _adopt(evidence, options.plan)

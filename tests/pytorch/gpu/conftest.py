@@ -1,22 +1,30 @@
-import os
-from pathlib import Path
-
 import pytest
 
-from tests.pytorch.gpu.stand_in import StandIn
+from tests.pytorch.gpu.card import kernels
+from tests.pytorch.gpu.card.device import Card, Model
 from uncliff.pytorch.devices import best_device
-from uncliff.pytorch.devices.gpus import GPU_KINDS
 from uncliff.pytorch.devices.library_flags import current_flags, use_flags
 from uncliff.pytorch.hooks import dispatch, routable
 
 
-@pytest.fixture
-def stand_in(monkeypatch):
+@pytest.fixture(scope="module")
+def card_kernels():
+    if not kernels.IS_POSSIBLE:
+        pytest.skip(kernels.NEEDS)
     # Hooks stay for good, so they are made first, as for a CPU. Attention's are tested in a child.
     dispatch.set_policy(None, routable.HEAVY_OPERATORS)
-    monkeypatch.setitem(GPU_KINDS, "cpu", StandIn)
-    flags = current_flags()
-    yield "cpu"
+    with kernels.intercepted():
+        yield
+
+
+@pytest.fixture
+def card(card_kernels, monkeypatch, tmp_path):
+    """The simulated card, in this process. Its device is "cpu", and a test may change its `model`."""
+    flags, card = current_flags(), Card(Model())
+    monkeypatch.setenv("MIOPEN_USER_DB_PATH", str(tmp_path / "miopen"))
+    card.install(monkeypatch)
+    kernels.install(monkeypatch)
+    yield card
     use_flags(flags)
 
 
@@ -29,15 +37,7 @@ def real_gpu():
     use_flags(flags)
 
 
-@pytest.fixture(params=["stand_in", "real_gpu"])
+@pytest.fixture(params=["card", "real_gpu"])
 def device(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def children_on(device, monkeypatch):
-    """The device, for child processes too."""
-    if device == "cpu":
-        here = Path(__file__).parent
-        monkeypatch.setenv("PYTHONPATH", f"{here / 'fake'}{os.pathsep}{here.parents[2]}", prepend=os.pathsep)
-    return device
+    found = request.getfixturevalue(request.param)
+    return "cpu" if request.param == "card" else found

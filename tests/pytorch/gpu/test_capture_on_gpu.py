@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import threading
 import warnings
@@ -9,7 +8,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from tests.pytorch.gpu.stand_in import StandIn
+from tests.pytorch.gpu.card.device import Card
 from tests.pytorch.profiles import heavy
 from uncliff.model.evidence import has_roofline
 from uncliff.model.profile import OperatorProfile
@@ -29,7 +28,7 @@ from uncliff.run.recording.profiling import profile_of
 def queued_work(device):
     """A call that leaves the device work, and that work's seconds."""
     if device == "cpu":
-        return functools.partial(StandIn.queue, 0.03), 0.03
+        return functools.partial(Card.current.launch, 0.03), 0.03
     values = torch.rand(2**26, device=device)
 
     def work():
@@ -99,16 +98,12 @@ def test_a_checkpoint_recomputed_on_another_thread_keeps_its_layers_names(record
     assert layers == {1: "early.0", 2: "early.1", 3: "early.2", 4: "late.3", 5: "late.4", 6: "late.5"}
 
 
-def test_graph_capture_is_neither_timed_nor_read_nor_a_step(record, device, monkeypatch):
+def test_graph_capture_is_neither_timed_nor_read_nor_a_step(record, device):
     if device.startswith("mps"):
         pytest.skip("MPS has no graph capture")
 
-    @contextlib.contextmanager
     def capturing():
-        with monkeypatch.context() as patch:
-            patch.setattr(StandIn, "capturing", True)
-            with torch.cuda.graph(torch.cuda.CUDAGraph()) if device != "cpu" else contextlib.nullcontext():
-                yield
+        return Card.current.capturing() if device == "cpu" else torch.cuda.graph(torch.cuda.CUDAGraph())
 
     model, inputs = nn.Linear(4, 4).to(device).requires_grad_(False), torch.ones(2, 4, device=device)
 
@@ -124,7 +119,7 @@ def test_graph_capture_is_neither_timed_nor_read_nor_a_step(record, device, monk
     )
 
 
-def test_each_operator_that_falls_back_is_timed_and_only_the_first_is_shown(record, stand_in):
+def test_each_operator_that_falls_back_is_timed_and_only_the_first_is_shown(record, card):
     model = nn.Linear(4, 4)
     text = "The operator 'aten::{}' is not currently supported on the MPS backend and will fall back to run on the CPU."
 
@@ -258,8 +253,8 @@ def test_the_thread_that_pins_a_loaders_batches_is_no_part_of_the_step(record):
 
 
 @pytest.mark.parametrize("broken", [False, True])
-def test_a_broken_event_timer_is_a_finding(record, stand_in, monkeypatch, broken):
-    monkeypatch.setattr(StandIn, "timer_is_broken", broken)
+def test_a_broken_event_timer_is_a_finding(record, card, broken):
+    card.model.event_milliseconds = -1.78 if broken else None
     model = nn.Linear(4, 4)
     report = report_of(evidence_from(record(lambda: model(torch.ones(2, 4)))), "train.py", None)
     assert ("gpu-timer-broken" in {each.code for each in report.findings}) is broken

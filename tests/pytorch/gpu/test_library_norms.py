@@ -1,6 +1,4 @@
-"""MIOpen's batch normalisation, played on the CPU by its definition and made slow."""
-
-import time
+"""Batch normalisation, moved between MIOpen and PyTorch's own kernel."""
 
 import pytest
 import torch
@@ -18,32 +16,10 @@ from uncliff.run.recording.profiling import profile_of
 AXES = (0, 2)
 
 
-def forward(input, weight, bias, running_mean, running_var, training, factor, epsilon):
-    time.sleep(0.004)
-    variance, mean = torch.var_mean(input, AXES, correction=0) if training else (running_var, running_mean)
-    inverse = (variance + epsilon).rsqrt()
-    output = (input - mean[:, None]) * (inverse * weight)[:, None] + bias[:, None]
-    return (output, mean, inverse) if training else (output, weight.new_empty(0), weight.new_empty(0))
-
-
-def backward(input, gradient, weight, running_mean, running_var, mean, inverse, epsilon):
-    time.sleep(0.004)
-    normal = (input - mean[:, None]) * inverse[:, None]
-    centred = gradient - gradient.mean(AXES, True) - normal * (gradient * normal).mean(AXES, True)
-    return centred * (weight * inverse)[:, None], (gradient * normal).sum(AXES), gradient.sum(AXES)
-
-
-@pytest.fixture
-def miopen(stand_in):
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("miopen_batch_norm", forward, "CPU")
-    library.impl("miopen_batch_norm_backward", backward, "CPU")
-    yield
-    library._destroy()
-
-
 @pytest.mark.parametrize("kind", ["batch", "instance", "evaluation"])
-def test_each_pass_is_recorded_and_lost_to_pytorchs_own_kernel_at_any_length(record, miopen, kind):
+def test_each_pass_is_recorded_and_lost_to_pytorchs_own_kernel_at_any_length(record, card, kind):
+    card.model.own_norm_slowdown = 0.2
+
     class Norm(torch.nn.BatchNorm1d):
         def forward(self, x):
             running = (None, None) if kind == "instance" else (self.running_mean, self.running_var)
@@ -80,3 +56,18 @@ def test_the_running_statistics_are_updated_as_by_stock():
         )
         is None
     )
+
+
+@pytest.mark.parametrize(("slowdown", "wins"), [(3.0, True), (1.0, False)])
+def test_channels_last_training_goes_to_miopen_where_that_is_faster(record, card, slowdown, wins):
+    card.model.own_norm_slowdown = slowdown
+    model, input = torch.nn.BatchNorm2d(8), torch.randn(4, 8, 12, 12).to(memory_format=torch.channels_last)
+    profile = profile_of(record(lambda: model(input).square().sum().backward()))
+    operators = [each for each in profile.operators if "batch_norm" in each.problem.operator]
+    skip = tuple(all_candidates().keys() - {"miopen-nhwc-norm"})
+    with torch.no_grad():
+        races = [
+            race(RunRace(each, False, torch.get_num_threads(), skip=skip), lambda _: None)
+            for each in operators
+        ]
+    assert [it.outcome for each in races for it in each.entrants] == ["won" if wins else "slower"] * 2

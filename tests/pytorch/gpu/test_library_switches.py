@@ -19,6 +19,7 @@ from uncliff.pytorch.candidates.registry import all_candidates, candidates_for
 from uncliff.pytorch.devices import library_settings
 from uncliff.pytorch.devices.library_flags import (
     BLAS,
+    DEPTHWISE_KERNEL,
     IMMEDIATE_MODE,
     LIBRARY_CONVOLUTIONS,
     Switch,
@@ -95,6 +96,24 @@ def test_a_linear_layer_as_a_product(bias):
     assert error_on_the_cpu("linear-as-product", problem) < 1e-6
 
 
+@pytest.mark.parametrize(("name", "candidate"), [("rocm", "no-miopen"), ("cuda", "no-cudnn")])
+def test_a_recurrent_layer_is_raced_without_the_library(stack, name, candidate):
+    stack(name)
+    operands = (operand(5, 2, 4), operand(1, 2, 8), operand(24, 4), operand(24, 8))
+    options = {"has_biases": False, "num_layers": 1, "dropout": 0.0, "train": False, "gradients": ()}
+    problem = Problem("gru", "cuda:0", operands, options | {"bidirectional": False, "batch_first": False})
+    assert candidate in {each.name for each, _ in candidates_for(problem)}
+    assert error_on_the_cpu(candidate, problem) < 1e-6
+
+
+@pytest.mark.skipif(DEPTHWISE_KERNEL is None, reason="this PyTorch has no choice of depthwise kernel")
+def test_only_a_depthwise_layer_is_forced_on_cudnn(stack):
+    stack("cuda")
+    problem = Layer((2, 32, 9, 9), (32, 1, 3, 3), groups=32).passes("float32", False)["forward"]
+    assert error_on_the_cpu("cudnn-depthwise", problem) < 1e-6 and DEPTHWISE_KERNEL.get() == "auto"
+    assert all_candidates()["cudnn-depthwise"].build(PASSES[0]) is None
+
+
 def test_a_switch_is_restored_after_an_error_and_never_seen_by_another_thread():
     with pytest.raises(ZeroDivisionError):
         LIBRARY_CONVOLUTIONS.around(lambda: 1 / 0, False)()
@@ -113,12 +132,16 @@ def test_a_switch_is_restored_after_an_error_and_never_seen_by_another_thread():
 def test_start_up_settings_are_set_and_undone(tmp_path, monkeypatch):
     monkeypatch.setenv("MIOPEN_USER_DB_PATH", str(tmp_path))
     settings = StartupSettings(
-        cudnn_benchmark=True, miopen_nhwc="on", miopen_database={"gfx90a68.udb.txt": b"a=1\n"}
+        miopen_search_cutoff=True,
+        cudnn_benchmark=True,
+        miopen_nhwc="on",
+        miopen_database={"gfx90a68.udb.txt": b"a=1\n"},
     )
     before = dict(os.environ)
     with contextlib.ExitStack() as undo:
         apply_library_settings(settings, undo, pytest.fail)
         assert torch.backends.cudnn.benchmark and os.environ["PYTORCH_MIOPEN_SUGGEST_NHWC"] == "1"
+        assert os.environ["MIOPEN_SEARCH_CUTOFF"] == "1"
         assert Path(os.environ["MIOPEN_USER_DB_PATH"], "gfx90a68.udb.txt").read_text() == "a=1\n"
     assert not torch.backends.cudnn.benchmark and dict(os.environ) == before
 

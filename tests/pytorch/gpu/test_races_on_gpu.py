@@ -1,5 +1,6 @@
 """The worker's side, called in this process."""
 
+import re
 import time
 
 import pytest
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from benchmarks.triton_layers import Layer
 from tests.examples import operand
-from tests.pytorch.gpu.stand_in import StandIn
+from tests.pytorch.gpu.card.device import GB
 from uncliff.model.plan import StartupSettings
 from uncliff.model.profile import CallSite, OperatorProfile
 from uncliff.operators.problem import ATTENTION, Problem
@@ -52,7 +53,7 @@ def attention(device, mask=None, heads=2, dtype="float16", **options):
     return Problem(ATTENTION, device, (*tensors, mask), defaults | options)
 
 
-def race_with(monkeypatch, operator, **kernels):
+def race_with(monkeypatch, operator, script_bytes=0, **kernels):
     """Against a stock kernel that is made slow."""
 
     def slow_stock(problem):
@@ -65,7 +66,10 @@ def race_with(monkeypatch, operator, **kernels):
     monkeypatch.setattr(setup, "stock_kernel", slow_stock)
     skip = tuple(all_candidates().keys() - kernels.keys())
     with torch.no_grad():
-        return run_race(RunRace(operator, False, torch.get_num_threads(), skip=skip), lambda _: None)
+        return run_race(
+            RunRace(operator, False, torch.get_num_threads(), skip=skip, script_bytes=script_bytes),
+            lambda _: None,
+        )
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "product"])
@@ -86,7 +90,7 @@ def test_every_entrant_is_accurate_and_leaves_the_flags_alone(device, name):
             try:
                 result = substitute(kernel, operator.outputs)(*race_setup.operands)
             except RuntimeError as error:
-                assert "refuses this library" in str(error), candidate.name
+                assert re.search("refuses this library|Cannot set preferred", str(error)), candidate.name
                 continue
             assert race_setup.reference.error(result) <= allowed, (candidate.name, problem)
             checked += 1
@@ -113,12 +117,12 @@ def flushing(kernel):
     return lambda *operands: kernel(*map(flushed, operands))
 
 
-def test_a_kernel_that_flushes_subnormals_loses_to_one_that_keeps_them(stand_in, monkeypatch):
+def test_a_kernel_that_flushes_subnormals_loses_to_one_that_keeps_them(card, monkeypatch):
     def keeps(left, right):
         time.sleep(0.002)
         return left @ right
 
-    operator = observed(product(stand_in), "weight gradient")
+    operator = observed(product("cpu"), "weight gradient")
     race = race_with(monkeypatch, operator, flushes=flushing(torch.mm), keeps=keeps)
     outcomes = {each.candidate: (each.outcome, "subnormal" in each.detail) for each in race.entrants}
     assert outcomes == {"flushes": ("inaccurate", True), "keeps": ("won", False)}
@@ -133,21 +137,44 @@ def test_flushing_is_seen_in_each_pass_and_excused_only_by_stocks_own(name):
     assert not loses_subnormals(operator, flushing(stock), flushing(stock))
 
 
-def test_a_gradient_is_raced_inside_a_backward_pass(stand_in):
+def test_a_gradient_is_raced_inside_a_backward_pass(card):
     def in_backward():
         return torch._C._current_autograd_node() is not None
 
     passes = ("forward", "input gradient")
-    assert [setup.in_its_pass(observed(product(stand_in), each), in_backward) for each in passes] == [
+    assert [setup.in_its_pass(observed(product("cpu"), each), in_backward) for each in passes] == [
         False,
         True,
     ]
 
 
-def test_a_race_that_would_not_fit_in_free_memory_is_not_run(stand_in, monkeypatch):
-    monkeypatch.setattr(StandIn, "free", 1000)
-    race = race_with(monkeypatch, observed(product(stand_in)), never=lambda *_: pytest.fail("it ran"))
+def test_a_race_that_would_not_fit_in_free_memory_is_not_run(card, monkeypatch):
+    operator = observed(product("cpu"))
+    card.allocate(card.free_bytes() - 1000)
+    race = race_with(monkeypatch, operator, never=lambda *_: pytest.fail("it ran"))
     assert [(each.candidate, each.outcome) for each in race.entrants] == [("stock", "out of memory")]
+
+
+@pytest.mark.parametrize(
+    ("script_gb", "names", "winner"),
+    [
+        (12, ("greedy", "lean"), "greedy"),
+        (4, ("greedy", "lean"), "lean"),  # The peak would grow by a quarter.
+        (4, ("greedy",), "greedy"),  # The proof decides.
+        (23, ("greedy", "lean"), "lean"),
+        (23, ("greedy",), None),
+    ],
+)
+def test_a_winner_must_fit_beside_the_script(card, monkeypatch, script_gb, names, winner):
+    def greedy(left, right):
+        card.allocate(GB)
+        card.allocate(-GB)
+        return left @ right
+
+    kernels = {"greedy": greedy, "lean": lambda left, right: time.sleep(0.002) or left @ right}
+    entered = {name: kernels[name] for name in names}
+    race = race_with(monkeypatch, observed(product("cpu")), script_gb * GB, **entered)
+    assert (race.winner and race.winner.candidate) == winner
 
 
 def test_a_race_runs_under_the_scripts_flags(device, monkeypatch):
@@ -217,8 +244,8 @@ def test_attention_with_dropout_or_in_a_checkpoint_stays_on_stock(options):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="older builds give NaN for a row that is all masked")
-def test_a_back_end_must_treat_a_row_that_is_all_masked_as_stock_does(stand_in, monkeypatch):
-    operator = observed(attention(stand_in, operand(2, 1, 40, 40, dtype="bool"), heads=4, gradients=()))
+def test_a_back_end_must_treat_a_row_that_is_all_masked_as_stock_does(card, monkeypatch):
+    operator = observed(attention("cpu", operand(2, 1, 40, 40, dtype="bool"), heads=4, gradients=()))
     stock = stock_kernel(operator.problem)
 
     def same(*operands):

@@ -1,4 +1,4 @@
-"""The whole command, with every process on the device."""
+"""The whole command, on a real GPU."""
 
 import json
 
@@ -38,15 +38,15 @@ RUN = """
     first = runner.capture(Limit(120, 120))
     evidence = evidence_from(first)
     observe_gpu(evidence, first, runner.repeat, print)
-    make_plan(evidence, Options(budget_seconds=10 if sys.argv[1] == "cpu" else 30), lambda *_: None)
+    make_plan(evidence, Options(budget_seconds=30), lambda *_: None)
     evidence.unproven = "this test stops here"
     open("report.json", "w").write(to_json(report_of(evidence, "train.py", None)))
 """
 
 
-def test_a_script_is_profiled_observed_raced_and_tied_to_its_kernels(children_on, write, python, tmp_path):
+def test_a_script_is_profiled_observed_raced_and_tied_to_its_kernels(real_gpu, write, python, tmp_path):
     write("train.py", SCRIPT)
-    result = python(write("steps.py", RUN), children_on)
+    result = python(write("steps.py", RUN), real_gpu)
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     step, operators = report["profile"]["step"], report["profile"]["operators"]
@@ -58,7 +58,7 @@ def test_a_script_is_profiled_observed_raced_and_tied_to_its_kernels(children_on
         for each in race["entrants"]
         if each["outcome"] in ("crashed", "hung")
     ]
-    if not children_on.startswith("mps"):
+    if not real_gpu.startswith("mps"):
         (attention,) = [
             each for each in operators if each["problem"]["operator"] == "scaled_dot_product_attention"
         ]
@@ -66,6 +66,6 @@ def test_a_script_is_profiled_observed_raced_and_tied_to_its_kernels(children_on
             ["forward", "backward"],
             1,
         )
-    if children_on == "cpu" or step["gpu_launches"]:
+    if step["gpu_launches"]:
         assert 0 < step["gpu_busy_seconds"] <= step["seconds"]
         assert operators[0]["kernels"]

@@ -1,68 +1,40 @@
-"""CUDA's and HIP's timing, on a clock and events that the tests script."""
+"""CUDA's and HIP's timing, graphs and limits."""
 
-import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.pytorch.gpu.stand_in import StandIn
-from uncliff.pytorch.devices.gpus import CudaGpu
+from uncliff.pytorch.devices.gpus import CudaGpu, gpu_of
 from uncliff.pytorch.devices.library_flags import Switch
 from uncliff.pytorch.racing import limits
 
 
-class Queue:
-    """A launch takes the host 0.1 ms. `reading` turns the true time between two events into theirs."""
-
-    def __init__(self, monkeypatch, reading):
-        self.now = self.busy_until = 0.0
-        queue = self
-
-        class Event:
-            def __init__(self, **options):
-                self.record()
-
-            def record(self, stream=None):
-                self.at = max(queue.now, queue.busy_until)
-
-            def synchronize(self):
-                queue.now = max(queue.now, self.at)
-
-            def elapsed_time(self, end):
-                return 1e3 * reading(end.at - self.at)
-
-        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(torch.cuda, "Event", Event)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=Event))
-        self.gpu = CudaGpu("cuda:0")
-        self.gpu._eviction_buffer = SimpleNamespace(sum=self.kernel(1e-3))
-
-    def kernel(self, seconds):
-        def launch():
-            self.busy_until = max(self.now, self.busy_until) + seconds
-            self.now += 1e-4
-
-        return launch
+@pytest.mark.parametrize(("reading", "broken"), [(None, False), (0.0, True), (-1.78, True)])
+def test_kernels_get_their_true_times_whatever_the_events_read(card, reading, broken):
+    card.model.event_milliseconds, gpu = reading, gpu_of("cpu")
+    for seconds in (0.01, 0.002, 0.02) * 2:
+        assert gpu.queued_seconds(partial(card.launch, seconds)) == pytest.approx(seconds, abs=1e-4)
+        assert gpu.timed(partial(card.launch, seconds))[1] == pytest.approx(seconds, abs=1e-4)
+    assert gpu.timer_is_broken is broken
 
 
-@pytest.mark.parametrize(
-    ("reading", "broken"),
-    [(lambda true: true, False), (lambda true: 0.0, True), (lambda true: -1.78e-3, True)],
-    ids=["sound", "zero", "negative"],
-)
-def test_kernels_get_their_true_times_whatever_the_events_read(monkeypatch, reading, broken):
-    queue = Queue(monkeypatch, reading)
-    for seconds in (0.01, 0.001, 0.02) * 2:
-        assert queue.gpu.queued_seconds(queue.kernel(seconds)) == pytest.approx(seconds)
-        assert queue.gpu.timed(queue.kernel(seconds))[1] == pytest.approx(seconds)
-    assert queue.gpu.timer_is_broken is broken
+def test_one_reading_that_is_far_too_short_gives_way_to_the_clock(card):
+    card.model.event_milliseconds, gpu = 0.01, gpu_of("cpu")
+    assert gpu.timed(partial(card.launch, 0.02))[1] == pytest.approx(0.02, abs=1e-4)
+    assert not gpu.timer_is_broken
 
 
-def test_one_reading_that_is_far_too_short_gives_way_to_the_clock(monkeypatch):
-    queue = Queue(monkeypatch, lambda true: 1e-5)
-    assert queue.gpu.timed(queue.kernel(0.02))[1] == pytest.approx(0.02)
-    assert not queue.gpu.timer_is_broken
+def test_a_graph_runs_only_when_replayed_on_the_tensors_that_it_was_captured_with(device):
+    if not (gpu := gpu_of(device)).has_graphs:
+        pytest.skip("this device has no graphs")
+    input, count = torch.ones(4, device=device), torch.zeros((), device=device)
+    (input * 2).cos()
+    result, replay = gpu.capture(lambda: (count.add_(1), (input * 2).cos())[1])
+    input.fill_(0.25)
+    replay()
+    torch.testing.assert_close((result.cpu(), float(count)), (torch.full((4,), 0.5).cos(), 1.0))
 
 
 def test_free_memory_is_estimated_where_the_runtime_cannot_tell(monkeypatch):
@@ -84,14 +56,13 @@ def test_free_memory_is_estimated_where_the_runtime_cannot_tell(monkeypatch):
         ("AMD Instinct MI300X, gfx942", 38, {"Cublas": 12, "Cublaslt": 12}, 12),  # An eighth of the card.
     ],
 )
-def test_a_slow_library_does_not_set_the_limit(stand_in, monkeypatch, name, units, rates, teraflops):
+def test_a_slow_library_does_not_set_the_limit(card, monkeypatch, name, units, rates, teraflops):
     if not hasattr(torch._C, "_BlasBackend"):
         pytest.skip("this PyTorch has no choice of BLAS")
     chosen = [torch._C._BlasBackend.Cublas]
     monkeypatch.setattr(limits, "BLAS", Switch(lambda: chosen[-1], chosen.append))
-    monkeypatch.setattr(limits, "cuda_stack", lambda: "rocm")
     monkeypatch.setattr(limits, "_product_rate", lambda device, dtype: rates[chosen[-1].name] * 1e12)
     monkeypatch.setattr(limits, "_bandwidth", lambda device: 1e11)
-    monkeypatch.setattr(StandIn, "name", lambda self: name)
-    monkeypatch.setattr(StandIn, "compute_units", lambda self: units)
+    card.model.name, card.model.architecture = name.split(", ")
+    card.model.compute_units = units
     assert limits.measure_limits("cpu", []).flops_per_second == {"float32": pytest.approx(teraflops * 1e12)}

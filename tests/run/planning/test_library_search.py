@@ -71,14 +71,18 @@ class Libraries:
             "hipblaslt": settings.rocblas == "hipblaslt",
             "ck": settings.ck_attention,
             "fast": settings.miopen_fast_find,
+            "cutoff": settings.miopen_search_cutoff,
             "benchmark": settings.cudnn_benchmark,
             "tunable": settings.tunable_results,
             "no-direct": "MIOPEN_DEBUG_CONV_DIRECT" in variables,
         }
         seconds = next((seconds for name, seconds in self.seconds.items() if holds.get(name)), None)
+        # A search is paid only where MIOpen has never seen the shape.
+        first_call = (
+            30.0 if "MIOPEN_CUSTOM_CACHE_DIR" in variables and not seconds else (seconds or 1.0) + 0.5
+        )
         return Answer(
-            # A search is paid only where MIOpen has never seen the shape.
-            seconds=[seconds or 1.0, 30.0 if "MIOPEN_CUSTOM_CACHE_DIR" in variables and not seconds else 2.0],
+            seconds=[seconds or 1.0, first_call],
             error=self.error if seconds else 1e-4,
             keeps_subnormals=not (seconds and self.error == 0),
         )
@@ -259,6 +263,13 @@ def test_the_fast_find_mode_is_judged_by_first_calls_though_its_kernels_are_slow
     evidence = searched(*operators, {"fast": 1.5}, first_calls=FirstCalls(1.0, 0.97) if searches else None)
     assert evidence.plan.startup_settings == StartupSettings(miopen_fast_find=searches)
     assert evidence.expected_step_seconds() == pytest.approx(20 if searches else 300)
+
+
+def test_a_search_that_is_cut_short_beats_a_guess_at_a_slower_kernel():
+    evidence = searched(
+        layer(new_size_share=1.0), {"fast": 1.9, "cutoff": 1.0}, first_calls=FirstCalls(1.0, 0.97)
+    )
+    assert evidence.plan.startup_settings == StartupSettings(miopen_search_cutoff=True)
 
 
 @pytest.mark.parametrize(

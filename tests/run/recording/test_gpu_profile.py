@@ -48,7 +48,13 @@ def test_a_script_with_a_profiler_of_its_own_gets_no_second():
     assert (step.seconds, step.gpu_busy_seconds) == (pytest.approx(0.01), None)
 
 
-@pytest.mark.parametrize("runs", [None, {"activity": run_of([2, 0.01], status=1)}])
+def test_a_profiler_that_crashes_the_script_is_named_and_the_step_is_timed_without_it():
+    evidence = observed({"activity": run_of([2], status=-11), "time": run_of([2, 0.01, 0.01])})
+    assert evidence.profile.step.seconds == pytest.approx(0.01)
+    assert evidence.profiler_fails and "profiler" in evidence.notes[0]
+
+
+@pytest.mark.parametrize("runs", [None, dict.fromkeys(("activity", "time"), run_of([2, 0.01], status=1))])
 def test_a_step_that_could_not_be_timed_again_says_so(runs):
     evidence = observed(runs)
     assert evidence.profile.step.seconds == 0.05 and "real one is shorter" in evidence.notes[0]

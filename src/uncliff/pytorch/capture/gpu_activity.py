@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,12 +13,14 @@ import torch
 
 from uncliff.errors import tolerate
 from uncliff.inprocess.events import GpuBusy
+from uncliff.inprocess.measured import stop_within
 from uncliff.inprocess.user_code import is_users, users_line
 from uncliff.model.profile import StepKind
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.devices.gpus import gpus_in_use
 from uncliff.pytorch.devices.kernel_recording import KernelRecording, busy_seconds
 
+_PROFILER_SECONDS, _PROFILER_SLOWDOWN = 20.0, 5  # A profiled step that takes longer has hung.
 _SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 
@@ -28,15 +31,19 @@ def record_last_step(recorder: Recorder) -> None:
     """
     limit = recorder.job.limit
     recording: KernelRecording | None = None
+    ends = [time.monotonic()]
 
     def at_mark(kind: StepKind) -> None:
         nonlocal recording
         if limit.marks is None or limit.marks[0] != kind:
             return
         remaining = limit.marks[1] - recorder.finder.marks[kind]
+        ends.append(time.monotonic())
         with tolerate(RuntimeError):
             if remaining == limit.last_step_marks and (gpus := gpus_in_use()):
                 if fresh := gpus[0].kernel_recording():
+                    step_seconds = ends[-1] - ends[max(0, len(ends) - 1 - limit.last_step_marks)]
+                    stop_within(_PROFILER_SECONDS + _PROFILER_SLOWDOWN * step_seconds)
                     fresh.start()
                     recording = fresh
             elif remaining == 0 and recording:

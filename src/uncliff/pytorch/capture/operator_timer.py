@@ -70,7 +70,7 @@ class OperatorTimer:
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         recorder, kernel = self._recorder, stock()
-        if not self._is_known_kind(problem.device):
+        if not self._is_known_kind(problem):
             return None
         calls, repeats = _Calls(problem), Repeats(problem, recorder.log)
         fixed_weight = problem.operator in LINEAR_PRODUCTS and gpu_of(problem.device) is None
@@ -129,7 +129,7 @@ class OperatorTimer:
     def _first_calls(self, key: tuple[Any, ...], call: ObservedCall) -> _Calls | None:
         if key not in self._observed:
             problem = call.problem()
-            known = problem is not None and self._is_known_kind(problem.device)
+            known = problem is not None and self._is_known_kind(problem)
             self._observed[key] = _calls_of(problem, call) if problem and known else None
         return self._observed[key]
 
@@ -188,9 +188,10 @@ class OperatorTimer:
             recorder.begin_gap()
         return result
 
-    def _is_known_kind(self, device: str) -> bool:
+    def _is_known_kind(self, problem: Problem) -> bool:
         """Says whether this is the first kind of card that the script used. A plan serves one kind."""
-        state, device_type, name = self._recorder.state, device.partition(":")[0], device_name(device)
+        state, device, device_type = self._recorder.state, problem.device, problem.device_type
+        name = device_name(device)
         if device_type not in state.devices:
             state.devices = state.devices | {device_type: name}
         first = state.devices[device_type]

@@ -53,6 +53,7 @@ def _switch(getter: str, setter: str) -> Switch[Any] | None:
 LIBRARY_CONVOLUTIONS: Switch[bool] = Switch(_C._get_cudnn_enabled, _C._set_cudnn_enabled)
 PRODUCT_TF32: Switch[bool] = Switch(lambda: allows_tf32(convolution=False), _C._set_cublas_allow_tf32)
 IMMEDIATE_MODE = _switch("_get_miopen_immediate", "_set_miopen_immediate")
+DEPTHWISE_KERNEL = _switch("_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel")
 BLAS = _switch("_get_blas_preferred_backend", "_set_blas_preferred_backend")
 ROCM_ATTENTION = _switch("_get_rocm_fa_preferred_backend", "_set_rocm_fa_preferred_backend")
 ATTENTION_ORDER = _switch("_get_sdp_priority_order", "_set_sdp_priority_order")

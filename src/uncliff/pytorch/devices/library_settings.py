@@ -29,6 +29,8 @@ def apply_library_settings(settings: StartupSettings, undo: ExitStack, warn: Cal
         _set_variable("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1", undo)
     if settings.miopen_fast_find:
         _set_variable("MIOPEN_FIND_MODE", "FAST", undo)
+    if settings.miopen_search_cutoff:
+        _set_variable("MIOPEN_SEARCH_CUTOFF", "1", undo)
     if settings.rocblas:
         _set_variable("ROCBLAS_USE_HIPBLASLT", str(int(settings.rocblas == "hipblaslt")), undo)
     if settings.rocblas == "tensile":  # PyTorch would otherwise go to hipBLASLt itself.

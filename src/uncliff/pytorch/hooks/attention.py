@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uncliff.errors import tolerate
 from uncliff.operators.naming import MATH_ATTENTION
 from uncliff.operators.problem import ATTENTION, Option, Problem
-from uncliff.pytorch.tensors import Kernel
+from uncliff.pytorch.tensors import Kernel, dtype_named
 
 _ARGUMENTS = ("dropout_p", "is_causal", "scale", "enable_gqa")
 _BACKEND_NAMES = {0: MATH_ATTENTION, 1: "flash attention", 2: "memory-efficient attention", 3: "cuDNN"}
@@ -53,6 +54,25 @@ def chosen_backend(problem: Problem, operands: Sequence[Any]) -> int:
     """Gives the back end that stock would choose, as `torch.nn.attention.SDPBackend` numbers them."""
     query, key, value, mask = operands
     return int(torch._fused_sdp_choice(query, key, value, mask, **_arguments_of(problem)))
+
+
+def backend_for(problem: Problem, device: str) -> int | None:
+    """Gives the back end that stock would choose for any operands of a problem, or None if it has none."""
+    followed = problem.numbers("gradients") if problem.options.get("gradients") else ()
+    with tolerate(RuntimeError):
+        operands = [
+            each
+            and torch.empty_strided(
+                each.shape,
+                each.strides,
+                dtype=dtype_named(each.dtype),
+                device=device,
+                requires_grad=place in followed,
+            )
+            for place, each in enumerate(problem.operands)
+        ]
+        return chosen_backend(problem, operands)
+    return None
 
 
 def backend_name(problem: Problem, operands: Sequence[Any]) -> str:

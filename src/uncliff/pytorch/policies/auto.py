@@ -16,8 +16,9 @@ from torch import Tensor
 
 from uncliff.errors import raise_if_interruption
 from uncliff.model.machine import Machine
-from uncliff.model.plan import Decision
+from uncliff.model.plan import Decision, PlanEntry
 from uncliff.model.profile import CallSite, OperatorProfile
+from uncliff.operators.cost import work
 from uncliff.operators.problem import CONVOLUTIONS, Problem
 from uncliff.process.forked import ForkedWorker
 from uncliff.pytorch.cluster.shared_races import SharedRace
@@ -101,6 +102,7 @@ class AutoKernels:
         self._busy = threading.Lock()
         self._races_in_background = False
         self._routes = 0
+        self._gpu_savings: dict[Problem, float] = {}  # Seconds for each unit of work, by an entry's problem.
 
     def start(self) -> None:
         with self.ledger.working():
@@ -153,7 +155,7 @@ class AutoKernels:
         usage = self._hooks.usage_of(problem.operator)
         if usage is None:
             return None
-        kernels = None if usage.refused else self._device(problem.device).kernels
+        kernels = None if usage.refused else self._device(problem).kernels
         start = time.monotonic()
         kernel = self._route(problem, stock, kernels, usage) if kernels else None
         self._hooks.charge_new_shape(usage, time.monotonic() - start)
@@ -164,16 +166,40 @@ class AutoKernels:
     ) -> Kernel | None:
         if entry := kernels.entry_for(problem):
             winner = kernels.kernel_for(problem, stock)
+            if winner and gpu_of(problem.device):
+                return self._served_on_gpu(problem, winner, stock, entry, usage)
             return winner and _served(winner, stock, entry.speedup, usage)
         account = self.ledger.account_for(problem) if os.getpid() == self._owner else None
         return self._metered(problem, account, stock(), usage) if account else None
 
-    def _device(self, device: str) -> _Device:
-        name = device_name(device)
+    def _served_on_gpu(
+        self, problem: Problem, winner: Kernel, stock: Callable[[], Kernel], entry: PlanEntry, usage: HookUse
+    ) -> Kernel:
+        """Credits a winner with the GPU's time, of which the host sees nothing. One call of each entry is timed."""
+        has_run, amount, savings = False, work(problem), self._gpu_savings
+
+        def served(*operands: Tensor | None) -> Any:
+            nonlocal has_run
+            # A first call may compile or search, which a graph that is being captured does not allow.
+            if torch.are_deterministic_algorithms_enabled() or (not has_run and is_capturing()):
+                return stock()(*operands)
+            saving, usage.useful = savings.get(entry.problem), True
+            if saving is None and has_run and not is_capturing() and self._hooks.may_wait_for_gpu(usage):
+                result, seconds = timed_on(lambda: winner(*operands), problem.device)
+                savings[entry.problem] = saving = seconds * (entry.speedup - 1) / amount
+            else:
+                has_run, result = True, winner(*operands)
+            usage.saved_seconds += (saving or 0.0) * amount
+            return result
+
+        return served
+
+    def _device(self, problem: Problem) -> _Device:
+        name = device_name(device := problem.device)
         if name not in self._devices:
             # A winner built on products is as accurate as stock only under the precision that it was checked in.
             precision = ", TF32 products" if gpu_of(device) and allows_tf32(convolution=False) else ""
-            machine = Machine(framework_build() + precision, {device.partition(":")[0]: name})
+            machine = Machine(framework_build() + precision, {problem.device_type: name})
             with self.ledger.working():
                 known = _Device(machine, torch.get_num_threads(), self._warn)
                 self.ledger.learn(known.decisions)
@@ -205,20 +231,20 @@ class AutoKernels:
             usage.cost_seconds += time.monotonic() - start
             if start >= next_check:
                 next_check = start + _TICK_SECONDS
-                self._race_if_due(account, problem.device, operands)
+                self._race_if_due(account, problem, operands)
             return result
 
         return metered
 
-    def _race_if_due(self, account: Account, device: str, operands: tuple[Tensor | None, ...]) -> None:
+    def _race_if_due(self, account: Account, problem: Problem, operands: tuple[Tensor | None, ...]) -> None:
         if os.getpid() != self._owner or not self._busy.acquire(blocking=False):
             return
         with self._own_work():
             if self._races_in_background or not self.ledger.is_due(
-                account, self._races.setup_seconds(device) + _STOPPING_SECONDS
+                account, self._races.setup_seconds(problem.device) + _STOPPING_SECONDS
             ):
                 return
-            race = (account, with_values(account.group(), operands), self._device(device))
+            race = (account, with_values(account.group(), operands), self._device(problem))
             if may_have_clients():
                 self._races_in_background = True
                 threading.Thread(
@@ -280,15 +306,11 @@ def _profile_of(problem: Problem, result: object, seconds: float, *, warm: bool)
 
 
 def _served(winner: Kernel, stock: Callable[[], Kernel], speedup: float, usage: HookUse) -> Kernel:
-    has_run = False
-
     def served(*operands: Tensor | None) -> Any:
-        nonlocal has_run
         # The cache changes between runs, and even within one, so it cannot promise the same bits.
-        # A first call may compile or search, which a graph that is being captured does not allow.
-        if torch.are_deterministic_algorithms_enabled() or (not has_run and is_capturing()):
+        if torch.are_deterministic_algorithms_enabled():
             return stock()(*operands)
-        has_run, start = True, time.monotonic()
+        start = time.monotonic()
         result = winner(*operands)
         usage.saved_seconds += (time.monotonic() - start) * (speedup - 1)
         usage.useful = True

@@ -14,7 +14,7 @@ from uncliff.model.race import Race
 from uncliff.model.units import size
 from uncliff.operators.cost import held_bytes
 from uncliff.process.forked import ForkedWorker
-from uncliff.pytorch.candidates.registry import all_candidates
+from uncliff.pytorch.candidates.registry import all_candidates, candidates_for
 from uncliff.pytorch.devices.gpus import gpu_of
 from uncliff.race.grouping import Group
 
@@ -75,6 +75,10 @@ class AutoRaces:
         gpu = gpu_of(problem.device)
         skip = [name for name, each in all_candidates().items() if gpu and each.waits_for_device]
         if gpu:
+            if all(
+                each.name in skip for each, _ in candidates_for(problem)
+            ):  # A worker would take many seconds.
+                return Race(problem, group.leader.call_seconds, [])
             gpu.wait()
             needed = _COPIES * held_bytes(problem) + _GPU_RUNTIME_BYTES
             if gpu.free_bytes() < needed:

@@ -14,10 +14,11 @@ from uncliff.model.machine import Machine
 from uncliff.model.plan import EntryIndex, PlanEntry
 from uncliff.operators.convolution import Convolution
 from uncliff.operators.naming import kind_of, shapes_of
-from uncliff.operators.problem import Problem
+from uncliff.operators.problem import ATTENTION, Problem
 from uncliff.operators.sizes import Operands, row_major
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import device_name
+from uncliff.pytorch.hooks import attention
 from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute, writes_in_place
@@ -49,7 +50,7 @@ class PlannedKernels:
         """Finds a problem's entry, with its kernel if that had to be built to learn that it takes the size."""
         for entry, outputs in self._index.matches(problem):
             kernel = None
-            if not entry.covers(problem) and (kernel := _if_promising(entry.candidate, problem)) is None:
+            if not entry.covers(problem) and (kernel := _if_promising(entry, problem)) is None:
                 continue
             if _is_laid_out_as(entry.problem, problem):
                 return entry, outputs, kernel
@@ -158,20 +159,27 @@ def _declining_notice(entry: PlanEntry) -> str:
     return f'"{entry.candidate}" is not available here; using stock.'
 
 
-def _if_promising(name: str, problem: Problem) -> Kernel | None:
+def _if_promising(entry: PlanEntry, problem: Problem) -> Kernel | None:
     """Lets a candidate decline a size that was not raced, such as one that would take too much memory."""
+    # On a GPU, such an entry spares a search at each size, beside which even a poor kernel is quick.
+    spares_search = entry.reach is not None and entry.reach.any_layer and problem.device_type != "cpu"
     with tolerate(Exception):
-        candidate = all_candidates()[name]
+        candidate = all_candidates()[entry.candidate]
         kernel = candidate.build(problem) if candidate.serves(problem.operator) else None
-        return kernel if kernel is not None and candidate.promising(problem) else None
+        return kernel if kernel is not None and (spares_search or candidate.promising(problem)) else None
     return None
 
 
 def _is_laid_out_as(raced: Problem, problem: Problem) -> bool:
     """Tells whether stock lays both results out alike.
 
-    PyTorch picks a convolution's library by size, and not all of them return channels-last.
+    PyTorch picks a convolution's library by size, and not all of them return channels-last. Attention's back
+    ends differ likewise.
     """
+    if problem.operator == ATTENTION:
+        return raced == problem or attention.backend_for(raced, problem.device) == attention.backend_for(
+            problem, problem.device
+        )
     layers = [each for each in map(Convolution.of, (raced, problem)) if each]
     if not layers or layers[0] == layers[1]:
         return True

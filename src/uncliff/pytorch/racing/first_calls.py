@@ -33,7 +33,8 @@ _LONGEST_CPU_CALL_SECONDS = 0.05  # Beside a longer one, a CPU library's set-up 
 _HOPELESS = 1.35
 _NOTICEABLE_SHARE = 0.1  # Of a warm call. More is measured twice, since noise only adds.
 _SURE_SECONDS = 0.25
-_SEARCH_FACTOR = 8.0  # A first call in the script that is this many times the worker's met a search.
+# A first call in the script that is this many times the worker's met a search.
+_SEARCH_FACTOR, _GPU_SEARCH_FACTOR = 8.0, 2.0
 
 _met: set[Problem] = set()  # Libraries remember a size for the life of the process.
 
@@ -49,9 +50,10 @@ class FirstCallTimer:
         own = self._measured(STOCK, warm)
         # The script's process may have a slower library than the worker's, or have set it up another way.
         in_script = new_sizes.first_call_seconds
+        factor = _GPU_SEARCH_FACTOR if setup.gpu else _SEARCH_FACTOR
         only_in_script = (
             setup.problem.operator in CONVOLUTIONS
-            and in_script > max(SHORTEST_SEARCH_SECONDS, _SEARCH_FACTOR * (warm + own))
+            and in_script > max(SHORTEST_SEARCH_SECONDS, factor * (warm + own))
             and _calls_the_library(stock)
         )
         self._library_seconds = in_script - warm - own if only_in_script else 0.0
@@ -70,7 +72,8 @@ class FirstCallTimer:
 
     def _seconds(self, kernel: BoundKernel) -> float:
         extra, name = self._extra_seconds, kernel.name
-        if name not in extra and self._library_seconds and _calls_the_library(kernel):
+        may_search = name not in extra and self._library_seconds and not all_candidates()[name].skips_search
+        if may_search and _calls_the_library(kernel):
             extra[name] = extra[STOCK]
         warm = kernel.seconds()
         if name not in extra:

@@ -10,6 +10,7 @@ import time
 import torch
 from msgspec.structs import replace
 
+from uncliff.model.plan import MOST_MEMORY_GROWTH
 from uncliff.model.profile import OperatorProfile
 from uncliff.model.race import Entrant, Race, Winner
 from uncliff.model.units import size
@@ -58,9 +59,23 @@ def race(request: RunRace, announce: Announce) -> Race:
         entered, outputs = [], ()
     if not entered and (not gpu or request.compiling):  # On a GPU, stock's own time is worth having.
         return Race(problem, operator.call_seconds, [])
-    return in_its_pass(
-        operator, lambda: _run(RaceSetup(operator, announce), entered, outputs, hurry_at, request.new_sizes)
-    )
+
+    def run(room_bytes: int | None) -> Race:
+        return in_its_pass(
+            operator,
+            lambda: _run(
+                RaceSetup(operator, announce, room_bytes), entered, outputs, hurry_at, request.new_sizes
+            ),
+        )
+
+    if not (gpu and request.script_bytes):
+        return run(None)
+    spare = max(0, gpu.free_bytes() - request.script_bytes)
+    sure = int((MOST_MEMORY_GROWTH - 1) * request.script_bytes)
+    result = run(min(sure, spare))
+    refused = any(each.outcome == "out of memory" for each in result.entrants)
+    # The call may lie far from the script's peak, which only the proof can show.
+    return run(spare) if refused and not result.winner and spare > sure else result
 
 
 def time_winner(request: TimeWinner, announce: Announce) -> list[float] | None:

@@ -13,6 +13,7 @@ import torch
 from msgspec.structs import replace
 
 from uncliff.model.profile import OperatorProfile
+from uncliff.model.units import size
 from uncliff.operators.naming import COMPOSITE_OPERATORS
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.candidate import Candidate
@@ -44,8 +45,9 @@ _CALLS_UNTIL_REUSED = 3
 class RaceSetup:
     """Holds what all the kernels in a race share."""
 
-    def __init__(self, operator: OperatorProfile, announce: Announce) -> None:
-        self.operator = operator
+    def __init__(self, operator: OperatorProfile, announce: Announce, room_bytes: int | None = None) -> None:
+        """Makes the operands. `room_bytes` is how much more of a GPU's memory than stock a candidate may take."""
+        self.operator, self.room_bytes = operator, room_bytes
         self.problem = _as_run(operator)
         self.gpu = gpu_of(self.problem.device)
         self.announce = announce
@@ -58,6 +60,20 @@ class RaceSetup:
     def reference(self) -> Reference:
         with self.running(STOCK):
             return Reference(self.problem, self.operands)
+
+    @functools.cached_property
+    def stock_bytes(self) -> int:
+        with self.running(STOCK):
+            return self.bytes_taken_by(self.stock)
+
+    def bytes_taken_by(self, kernel: Kernel) -> int:
+        """Measures what a warm call adds to the GPU's peak, with its results."""
+        assert self.gpu is not None
+        operands = with_own_targets(self.problem, self.operands)
+        self.gpu.restart_peak()
+        before = self.gpu.peak_bytes()
+        kernel(*operands)
+        return self.gpu.peak_bytes() - before
 
     def reference_of(self, problem: Problem, operands: TensorOperands) -> Reference:
         return (
@@ -93,10 +109,23 @@ class BoundKernel:
         device = self.setup.problem.device
         with self.setup.running(self.name):
             call = functools.partial(self.kernel, *self.operands(timed=True))
-            self.first_call_seconds = self.first_call_seconds or set_up(call, device)
+            if self.first_call_seconds is None:
+                self.first_call_seconds = set_up(call, device)
+                self._require_room()
             if self.first_call_seconds is None and self._candidate and self._candidate.compiles_each_shape:
                 self.first_call_seconds = seconds_of(call, device)
             return seconds_of(call, device)
+
+    def _require_room(self) -> None:
+        """Refuses a kernel that fits the empty card of a race, and would not fit beside the script."""
+        setup = self.setup
+        if setup.room_bytes is None or self._candidate is None:
+            return
+        taken = setup.bytes_taken_by(self.kernel)
+        if taken > setup.room_bytes and (more := taken - setup.stock_bytes) > setup.room_bytes:
+            raise MemoryError(
+                f"it takes {size(more)} more than stock, with room for {size(setup.room_bytes)}"
+            )
 
     def error(self) -> float:
         reference = self.setup.reference

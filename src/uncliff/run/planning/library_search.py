@@ -122,7 +122,7 @@ class LibrarySearch:
                 if answer is None:
                     done = f"{len(finished)} of {counted(len(operators), 'problem')} done"
                     self._evidence.notes.append(
-                        f"The search for {variation.title} "
+                        f"The trial of {variation.title} "
                         + (
                             f"was cut off after {duration(seconds)}, with {done}. {self._advice}"
                             if time.monotonic() >= deadline

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from uncliff.model.evidence import Evidence
 from uncliff.model.kernel_names import kernel_kind
-from uncliff.model.plan import StartupSettings
+from uncliff.model.plan import EntryIndex, StartupSettings
 from uncliff.model.profile import OperatorProfile, Profile
 from uncliff.operators.naming import MATH_ATTENTION, ROCM_BLAS
 from uncliff.operators.problem import ATTENTION, CONVOLUTION, CONVOLUTIONS, MATRIX_PRODUCTS
@@ -22,6 +22,8 @@ OperatorKind = Literal["convolutions", "products", "attention"]
 _WORTH_A_PROCESS = 0.1  # Of the step.
 _MOST_OPERATORS = 12
 _LEAST_SHARE = 0.005
+# The second spares the search its hopeless kernels. Older releases ignore it.
+_FULL_SEARCH = {"MIOPEN_FIND_MODE": "NORMAL", "MIOPEN_SEARCH_CUTOFF": "1"}
 _CK_CARDS = ("gfx90a", "gfx942", "gfx950")
 
 
@@ -45,7 +47,7 @@ def variations_for(evidence: Evidence) -> Iterator[Variation]:
     environment = os.environ | profile.environment
     card = evidence.plan.machine.devices.get("cuda", "")
     if is_bound_by_first_calls(evidence):  # The other settings are judged by warm calls.
-        yield from _fast_find(profile, environment)
+        yield from _shorter_searches(evidence, environment)
         return
     rocm = "gfx" in card
     if card.endswith(_CK_CARDS) and environment.get("TORCH_ROCM_FA_PREFER_CK") != "1":
@@ -65,7 +67,7 @@ def variations_for(evidence: Evidence) -> Iterator[Variation]:
             "tunableop", "TunableOp's results for these shapes", "products", products, search="tunable"
         )
     if miopen:
-        tuning = {"MIOPEN_FIND_MODE": "NORMAL", "MIOPEN_FIND_ENFORCE": "SEARCH_DB_UPDATE"}
+        tuning = _FULL_SEARCH | {"MIOPEN_FIND_ENFORCE": "SEARCH_DB_UPDATE"}
         yield Variation(
             "miopen-tuning",
             "MIOpen tuned for these shapes",
@@ -80,10 +82,12 @@ def is_bound_by_first_calls(evidence: Evidence) -> bool:
     return any(race.is_bound_by_first_calls for race in evidence.races)
 
 
-def _fast_find(profile: Profile, environment: dict[str, str]) -> Iterator[Variation]:
+def _shorter_searches(evidence: Evidence, environment: dict[str, str]) -> Iterator[Variation]:
+    profile, index = evidence.profile, EntryIndex(evidence.plan.entries)
     layers: dict[Hashable, OperatorProfile] = {}
     for each in profile.operators:
-        if each.new_size_share:  # One size stands for all of its layer's.
+        served = (found := index.find(each.problem)) and found[0].reach
+        if each.new_size_share and not served:  # One size stands for all of its layer's.
             first = layers.get(key := layer_key(each.problem))
             layers[key] = (
                 each
@@ -99,6 +103,11 @@ def _fast_find(profile: Profile, environment: dict[str, str]) -> Iterator[Variat
     if operators and environment.get("MIOPEN_FIND_MODE", "").upper() not in ("FAST", "2"):
         settings = StartupSettings(miopen_fast_find=True)
         yield Variation("miopen-fast-find", "`MIOPEN_FIND_MODE=FAST`", "convolutions", operators, settings)
+        if environment.get("MIOPEN_SEARCH_CUTOFF") != "1":
+            settings = StartupSettings(miopen_search_cutoff=True)
+            yield Variation(
+                "miopen-search-cutoff", "`MIOPEN_SEARCH_CUTOFF=1`", "convolutions", operators, settings
+            )
 
 
 def _rocblas(products: list[OperatorProfile], card: str, environment: dict[str, str]) -> Variation:
@@ -177,7 +186,7 @@ def _miopen(layers: list[OperatorProfile], environment: dict[str, str]) -> Itera
         "the results of MIOpen's full search for these shapes",
         "convolutions",
         layers,
-        variables={"MIOPEN_FIND_MODE": "NORMAL"},
+        variables=_FULL_SEARCH,
         search="miopen",
     )
     if last := [each for each in layers if any(x and x.channels_last for x in each.problem.operands)]:

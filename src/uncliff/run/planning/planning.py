@@ -34,7 +34,7 @@ from uncliff.run.recording.gpu_profile import with_kernels, with_raced_times
 from uncliff.run.recording.profiling import profile_of
 from uncliff.run.recording.recording import Recording
 from uncliff.system.cpu import usable_cpus
-from uncliff.system.miopen_database import empty_caches
+from uncliff.system.miopen_database import NO_SEARCH, empty_caches
 
 _RACE_SECONDS = 25.0
 _GPU_RACE_SECONDS = 120.0  # Candidates compile, or make the library search.
@@ -126,9 +126,12 @@ def make_plan(
     # More threads than CPUs would distort every race. Otherwise races come first: a kernel that is slow
     # on many threads is better replaced than given fewer.
     oversubscribed = evidence.profile.threads > usable_cpus()
+    guessing = (
+        NO_SEARCH if evidence.profile.has_long_searches else {}
+    )  # The script's own times say what they cost.
     with (
         empty_caches(wanted=evidence.profile.searches_at_new_sizes) as caches,
-        contextlib.closing(_worker(evidence, caches)) as worker,
+        contextlib.closing(_worker(evidence, caches | guessing)) as worker,
     ):
         progress("Measuring the device")
         evidence.limits = limits_for(evidence.profile, evidence.plan.machine, worker)
@@ -176,7 +179,14 @@ def _race(
     raced = profile
     if threads != profile.threads:  # Stock is timed again, at the threads that the plan will have.
         raced = replace(profile, operators=[replace(each, warm=False) for each in profile.operators])
-    scheduler = RaceScheduler(worker, seconds, threads=threads, unsafe=options.unsafe)
+    # Only a second run shows a GPU script's own peak. A server or a notebook has none, and still holds its memory.
+    ran_again = profile.step.gpu_wait_seconds is not None or (
+        profile.has_long_searches and options.try_libraries
+    )
+    script_bytes = profile.gpu_peak_bytes if ran_again else 0
+    scheduler = RaceScheduler(
+        worker, seconds, threads=threads, unsafe=options.unsafe, script_bytes=script_bytes
+    )
     if _tunes_gpu(evidence) and not missing:
         progress("Compiling kernels")
         compile_ahead(evidence, functools.partial(_worker, evidence), seconds / 2)
@@ -187,8 +197,10 @@ def _race(
     seen_layers = layers_beside(entries, (each.problem for each in profile.operators))
     evidence.plan = replace(evidence.plan, entries=entries, seen_layers=seen_layers)
     if _tunes_gpu(evidence):
-        progress("Listing each operator's kernels")
-        evidence.profile = with_kernels(with_raced_times(profile, evidence.races), worker)
+        evidence.profile = with_raced_times(profile, evidence.races)
+        if not (evidence.profiler_fails or profile.has_long_searches):  # A guess is not the script's kernel.
+            progress("Listing each operator's kernels")
+            evidence.profile = with_kernels(evidence.profile, worker)
     return scheduler
 
 

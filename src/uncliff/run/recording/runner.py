@@ -24,7 +24,7 @@ from uncliff.run.recording.recording import Recording
 from uncliff.run.recording.script import Script
 from uncliff.run.recording.script_run import ScriptRun, running
 from uncliff.run.recording.standard_input import StandardInput
-from uncliff.system.miopen_database import empty_caches
+from uncliff.system.miopen_database import NO_SEARCH, empty_caches
 
 STARTING_AGAIN = (
     "the overlay could not hold that write, so the script starts again with its writes redirected."
@@ -75,6 +75,15 @@ class ScriptRunner:
         """Runs the same steps again, silently."""
         job = repeating_job(first, mode, plan, self.seed)
         return self._counted(self.run(job, shown=False).recording(first.kind))
+
+    def capture_without_searches(self, limit: Limit) -> Recording:
+        """Profiles the script again, silently, with MIOpen guessing its kernels and keeping none."""
+        forgets, self.forgets_searches = self.forgets_searches, True
+        try:
+            result = self.run(Job("profile", limit, self.seed), shown=False, variables=NO_SEARCH)
+        finally:
+            self.forgets_searches = forgets
+        return self._counted(result.recording(None))
 
     def run(
         self,

@@ -17,6 +17,7 @@ from uncliff.pytorch.candidates.convolution import layout
 from uncliff.pytorch.candidates.support.limits import is_ordinary
 from uncliff.pytorch.devices import cuda_stack
 from uncliff.pytorch.devices.library_flags import (
+    DEPTHWISE_KERNEL,
     IMMEDIATE_MODE,
     LIBRARY_CONVOLUTIONS,
     Switch,
@@ -61,6 +62,13 @@ def _in_mode(immediate: bool, problem: Problem) -> Kernel | None:
     return IMMEDIATE_MODE.around(stock_kernel(problem), immediate)
 
 
+def _depthwise_in_cudnn(problem: Problem) -> Kernel | None:
+    layer = Convolution.of(problem)
+    if DEPTHWISE_KERNEL is None or layer is None or not layer.depthwise:
+        return None
+    return DEPTHWISE_KERNEL.around(stock_kernel(problem), "cudnn")
+
+
 @functools.cache
 def _nhwc_switch() -> Switch[str] | None:
     """Gives the switch that lets channels-last reach MIOpen.
@@ -94,7 +102,14 @@ def _is_immediate() -> bool:
 
 
 def _candidate(
-    name: str, title: str, reason: str, build: Build, promising: Callable[[Problem], bool]
+    name: str,
+    title: str,
+    reason: str,
+    build: Build,
+    promising: Callable[[Problem], bool],
+    *,
+    operators: tuple[str, ...] = CONVOLUTIONS,
+    skips_search: bool = False,
 ) -> Candidate:
     return Candidate(
         name,
@@ -104,7 +119,8 @@ def _candidate(
         promising=promising,
         order=3,
         also_in_float32=False,
-        operators=CONVOLUTIONS,
+        operators=operators,
+        skips_search=skips_search,
     )
 
 
@@ -116,6 +132,8 @@ def _on_and_off(stack: str, library: str) -> list[Candidate]:
             f"{library} picks a slow kernel for this shape",
             _on(stack, functools.partial(_with_library, False)),
             _while(True),
+            operators=(*CONVOLUTIONS, *RECURRENT_OPERATORS),
+            skips_search=True,
         ),
         _candidate(
             library.lower(),
@@ -131,11 +149,19 @@ CANDIDATES = [
     *_on_and_off("rocm", "MIOpen"),
     *_on_and_off("cuda", "cuDNN"),
     _candidate(
+        "cudnn-depthwise",
+        "cuDNN's depthwise kernel",
+        "PyTorch keeps this depthwise layer from cuDNN, whose kernel is faster for this shape",
+        _on("cuda", _depthwise_in_cudnn),
+        _while(True, lambda: DEPTHWISE_KERNEL is not None and DEPTHWISE_KERNEL.get() == "auto"),
+    ),
+    _candidate(
         "miopen-immediate",
         "MIOpen's immediate mode",
         "MIOpen's search settles on a slower kernel than its immediate mode does",
         _on("rocm", functools.partial(_in_mode, True)),
         _while(True, lambda: not _is_immediate()),
+        skips_search=True,
     ),
     _candidate(
         "miopen-find",

@@ -1,4 +1,4 @@
-"""Runs batch and instance normalisation in PyTorch's own kernel, in place of MIOpen's or cuDNN's."""
+"""Moves batch and instance normalisation between PyTorch's own kernel and MIOpen's or cuDNN's."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uncliff.operators.problem import Problem
+from uncliff.operators.problem import BATCH_NORM, BATCH_NORM_BACKWARD, Problem
+from uncliff.operators.sizes import is_dense
 from uncliff.pytorch.candidates.candidate import Candidate
+from uncliff.pytorch.devices import cuda_stack
+from uncliff.pytorch.devices.library_flags import LIBRARY_CONVOLUTIONS
 from uncliff.pytorch.tensors import Kernel
 
 _MIOPEN, _MIOPEN_BACKWARD, _CUDNN = "miopen_batch_norm", "miopen_batch_norm_backward", "cudnn_batch_norm"
@@ -34,6 +37,27 @@ def without_library(problem: Problem) -> Kernel | None:
     return backward if operator == _MIOPEN_BACKWARD else None
 
 
+def in_miopen(problem: Problem) -> Kernel | None:
+    """Gives MIOpen a channels-last layer in training, as PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM gives it all."""
+    options, backward = problem.options, problem.operator == BATCH_NORM_BACKWARD
+    images, vectors = problem.operands[: 1 + backward], problem.operands[1 + backward :]
+    served = problem.device_type == "cuda" and cuda_stack() == "rocm"
+    if not served or not options.get("train" if backward else "training"):
+        return None
+    if not all(each and each.channels_last and is_dense(each) for each in images):
+        return None
+    if None in vectors[: 1 if backward else 2] or any(each and each.dtype != "float32" for each in vectors):
+        return None
+
+    def forward(*operands: Tensor | None) -> Any:
+        return torch.ops.aten.miopen_batch_norm(*operands, True, options["momentum"], options["eps"])
+
+    def gradients(gradient: Tensor, input: Tensor, *others: Tensor | None) -> Any:
+        return torch.ops.aten.miopen_batch_norm_backward(input, gradient, *others, options["eps"])
+
+    return gradients if backward else forward
+
+
 CANDIDATES = [
     Candidate(
         name=f"no-{library.lower()}-norm",
@@ -46,3 +70,15 @@ CANDIDATES = [
     )
     for library, operators in (("MIOpen", (_MIOPEN, _MIOPEN_BACKWARD)), ("cuDNN", (_CUDNN,)))
 ]
+CANDIDATES.append(
+    Candidate(
+        name="miopen-nhwc-norm",
+        title="MIOpen's channels-last normalisation",
+        reason="PyTorch keeps channels-last normalisation from MIOpen, whose kernel is faster for this shape",
+        operators=(BATCH_NORM, BATCH_NORM_BACKWARD),
+        build=in_miopen,
+        promising=lambda problem: LIBRARY_CONVOLUTIONS.get(),
+        order=3,
+        also_in_float32=False,
+    )
+)
