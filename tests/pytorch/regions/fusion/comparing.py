@@ -24,6 +24,13 @@ def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def randomised(module):
+    for each in module.state_dict().values():
+        if each.is_floating_point():
+            each.uniform_(0.2, 1)
+    return module
+
+
 def results_of(region, inputs, widen=False):
     """Gives the outputs; then the gradients, the changed state and inputs, and the next random number."""
 

@@ -33,13 +33,18 @@ def bernoulli_kernel(problem: Problem) -> Kernel | None:
     read = operands.reader(mask)
 
     def kernel(mask: Tensor) -> Tensor:
-        # The generator's own lock is out of reach, so another thread's draw could be made again.
-        if read(mask) is not mask or not is_only_script_thread():
-            return mask.bernoulli_(probability)
-        _fill(mask, probability, torch.default_generator)
-        return mask
+        return draw(mask, probability) if read(mask) is mask else mask.bernoulli_(probability)
 
     return kernel
+
+
+def draw(mask: Tensor, probability: float) -> Tensor:
+    """Does what `bernoulli_` does to a dense floating-point tensor."""
+    # The generator's own lock is out of reach, so another thread's draw could be made again.
+    if not is_only_script_thread() or not _draws_as_stock_does():
+        return mask.bernoulli_(probability)
+    _fill(mask, probability, torch.default_generator)
+    return mask
 
 
 def _fill(mask: Tensor, probability: float, generator: torch.Generator) -> None:
@@ -49,8 +54,8 @@ def _fill(mask: Tensor, probability: float, generator: torch.Generator) -> None:
     words = np.ctypeslib.as_array(twister.words)
     words[:] = state["words"]
     dtype, threshold = library.DTYPE_CODES[dtype_name(mask.dtype)], math.ceil(probability * 2**53)
-    draw = library.current().function("bernoulli", None, c_void_p, c_void_p, c_int64, c_int64, c_uint64)
-    draw(byref(twister), mask.data_ptr(), dtype, mask.numel(), threshold)
+    fill = library.current().function("bernoulli", None, c_void_p, c_void_p, c_int64, c_int64, c_uint64)
+    fill(byref(twister), mask.data_ptr(), dtype, mask.numel(), threshold)
     state["words"], state["next"], state["left"] = words, twister.used, _WORDS + 1 - twister.used
     generator.set_state(after)
 

@@ -6,16 +6,26 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from uncliff.pytorch.kernels.cpu import library
-from uncliff.pytorch.regions.fusion import attention, encoders, losses, nodes
+from uncliff.pytorch.regions.fusion import attention, dropout, encoders, losses, nodes, norms, products
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
+
+_BEFORE_AUTOGRAD = (attention.spelled_out, attention.whole, encoders.open_up, losses.cross_entropy)
+_AFTER_AUTOGRAD = (
+    dropout.dropout,
+    norms.batch_norm_backward,
+    norms.batch_norm,
+    norms.group_norm_backward,
+    norms.group_norm,
+    products.matrix_product,
+)
 
 
 def before_autograd(module: GraphModule) -> GraphModule:
     """Fuses the pieces of Dynamo's graph that get a backward pass of their own."""
     if library.unavailable_reason() is None and nodes.prepare(module.graph):
-        for rewrite in (attention.spelled_out, attention.whole, encoders.open_up, losses.cross_entropy):
+        for rewrite in _BEFORE_AUTOGRAD:
             nodes.rewrite_each(module.graph, rewrite)
         module.recompile()
     return module
@@ -23,4 +33,8 @@ def before_autograd(module: GraphModule) -> GraphModule:
 
 def fuse(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     """Fuses operators in a functional ATen graph: one for inference, or both passes together."""
+    if library.unavailable_reason() is None:
+        for rewrite in _AFTER_AUTOGRAD:
+            nodes.rewrite_each(module.graph, rewrite)
+        module.recompile()
     return module

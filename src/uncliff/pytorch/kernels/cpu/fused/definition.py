@@ -14,6 +14,7 @@ from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.tensors import dtype_name
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+EPILOGUE = "int activation, int combination, float negative_slope"  # In a schema.
 _KEPT_PLANS = 256
 _LIBRARY = torch.library.Library("uncliff", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -31,9 +32,11 @@ class Launch(NamedTuple):
 PLANNERS: dict[Any, Callable[..., Launch]] = {}
 
 
-def define(schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+def define(
+    schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any], tags: Sequence[Any] = ()
+) -> Any:
     """Registers an operator. `allocate` makes its results and leaves them empty, which is all that tracing needs."""
-    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    name = _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, kernel, "CPU")
     _LIBRARY.impl(name, allocate, "Meta")
     return getattr(torch.ops.uncliff, name).default
@@ -92,6 +95,10 @@ def _field(kind: Any, given: Any) -> Any:
     if isinstance(given, tuple):
         return tuple(_field(kind._type_, each) for each in given)
     return _structure(kind.__name__, given) if isinstance(given, dict) else given
+
+
+def epilogue_fields(activation: int, combination: int, negative_slope: float) -> dict[str, Any]:
+    return {"activation": activation, "combination": combination, "negative_slope": negative_slope}
 
 
 def code_of(dtype: torch.dtype) -> int:

@@ -36,7 +36,7 @@ def batch_norm_kernel(problem: Problem) -> Kernel | None:
 
     dtypes = (library.DTYPE_CODES[each.dtype] for each in (image, parameter))
     encoded = library.structure("BatchNorm")(*dtypes, batch, channels, math.prod(size), momentum, epsilon)
-    launch = launcher("batch_norm", encoded, tensors=10)
+    launch = launcher("batch_norm", encoded, tensors=15)
     return (_backward if backward else _forward)(problem, launch, (image, parameter, parameter))
 
 
@@ -47,8 +47,15 @@ def _forward(problem: Problem, launch: NativeCall, results: tuple[Operand, ...])
 
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         (input, scale, shift, *running), made = read(tensors), allocate()
-        updated = (0 if each is None else each.data_ptr() for each in running)
-        launch(*operands.addresses(input, None, made[0], scale, shift, *made[1:], None), *updated)
+        updated = [0 if each is None else each.data_ptr() for each in running]
+        launch(
+            *operands.addresses(input, None, made[0], scale, shift, *made[1:], None),
+            *updated,
+            *updated,
+            0,
+            0,
+            0,
+        )
         return made
 
     return kernel
@@ -63,7 +70,7 @@ def _backward(problem: Problem, launch: NativeCall, results: tuple[Operand, ...]
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         gradient, input, scale, _, _, *saved = read(tensors)
         of_input, of_scale, of_shift = made = allocate()
-        launch(*operands.addresses(input, gradient, of_input, scale, of_shift, *saved, of_scale), 0, 0)
+        launch(*operands.addresses(input, gradient, of_input, scale, of_shift, *saved, of_scale), *[0] * 7)
         return made
 
     return kernel

@@ -1,18 +1,31 @@
 /* Batch normalisation in training, of a contiguous tensor. One channel at a time, so that its several
  * passes read memory once. */
+#include "products/epilogue.h"
 #include "rows/tensors.h"
 #include "threads.h"
 #include "vectors/sums.h"
+
+/* The new statistics may be the running ones. RESIDUAL and BEFORE_ACTIVATION are the epilogue's OTHER and
+ * UNACTIVATED.
+ *
+ * In a backward pass, the epilogue's slope comes first. It is taken at RESIDUAL or, without one, at the
+ * forward pass's output, which is computed again with FORWARD_SHIFT. BEFORE_ACTIVATION then receives that
+ * gradient, and may be the OUTPUT. */
+enum { NEW_MEAN = RUNNING_VARIANCE + 1, NEW_VARIANCE, RESIDUAL, BEFORE_ACTIVATION, FORWARD_SHIFT };
 
 /* Of a contiguous [batch, channels, positions]. */
 SHARED(BatchNorm, {
     i64 dtype, parameter_dtype, batch, channels, positions;
     double momentum, epsilon;
+    Epilogue epilogue;
 });
+
+#define RUN_FLOATS 256
 
 typedef struct {
     const BatchNorm *layer;
     const Call *call;
+    int gradient; /* The tensor that has the gradient of the normalised values. */
 } BatchNormJob;
 
 INLINE double sum_channel(const BatchNormJob *job, int tensor, i64 channel, float centre, const int terms,
@@ -22,7 +35,7 @@ INLINE double sum_channel(const BatchNormJob *job, int tensor, i64 channel, floa
     double total = 0;
     for (i64 sample = 0; sample < layer->batch; sample++) {
         const i64 plane = (sample * layer->channels + channel) * layer->positions;
-        const char *factors = terms == PRODUCTS ? element(tensors[GRADIENT], dtype, plane) : NULL;
+        const char *factors = terms == PRODUCTS ? element(tensors[job->gradient], dtype, plane) : NULL;
         total = add_span(total, element(tensors[tensor], dtype, plane), factors, layer->positions, centre,
                          terms, dtype);
     }
@@ -42,33 +55,92 @@ static void write_parameter(const BatchNormJob *job, int which, i64 channel, dou
 static void update_running(const BatchNormJob *job, int which, i64 channel, double value) {
     const double momentum = job->layer->momentum;
     const double kept = (1 - momentum) * read_parameter(job, which, channel, 0);
-    write_parameter(job, which, channel, momentum * value + kept);
+    write_parameter(job, which - RUNNING_MEAN + NEW_MEAN, channel, momentum * value + kept);
 }
 
 /* output = (input - mean) * slope + intercept, and in the backward pass + gradient * gain. */
-INLINE void write_channel(const BatchNormJob *job, i64 channel, double mean, double slope, double intercept,
-                          double gain, const bool backward, const i64 dtype) {
+typedef struct {
+    float mean, slope, intercept, gain;
+} Line;
+
+INLINE Vector on_line(Line line, const char *input, const char *gradient, i64 at, i64 lanes,
+                      const i64 dtype) {
+    Vector v = subtract(load_some(element(input, dtype, at), dtype, lanes), broadcast(line.mean));
+    v = multiply_add(v, broadcast(line.slope), broadcast(line.intercept));
+    return gradient
+               ? multiply_add(load_some(element(gradient, dtype, at), dtype, lanes), broadcast(line.gain), v)
+               : v;
+}
+
+/* Fetches the same run of the next channel meanwhile, from the input and from `next`. */
+INLINE void write_run(char *to, Line line, const char *input, const char *gradient, const char *next,
+                      i64 count, i64 positions, const i64 to_dtype, const i64 dtype) {
+    i64 at = 0;
+    for (; at + LANES <= count; at += LANES) {
+        PREFETCH_FAR(element(input, dtype, positions + at));
+        PREFETCH_FAR(element(next, dtype, positions + at));
+        store_as(element(to, to_dtype, at), to_dtype, on_line(line, input, gradient, at, LANES, dtype));
+    }
+    if (at < count)
+        store_first(element(to, to_dtype, at), to_dtype, count - at,
+                    on_line(line, input, gradient, at, count - at, dtype));
+}
+
+static Line forward_line(const BatchNormJob *job, i64 channel, double mean, double inverse, int shift) {
+    /* From the statistics as they are saved, so that the backward pass finds the same signs. */
+    const float slope = (float)inverse * read_parameter(job, SCALE, channel, 1);
+    return (Line){(float)mean, slope, read_parameter(job, shift, channel, 0), 0};
+}
+
+INLINE void write_channel(const BatchNormJob *job, i64 channel, Line line, const bool backward,
+                          const i64 dtype) {
+    void *const *tensors = job->call->tensors;
     const i64 positions = job->layer->positions;
-    const Vector means = broadcast((float)mean), slopes = broadcast((float)slope);
-    const Vector intercepts = broadcast((float)intercept), gains = broadcast((float)gain);
+    const Ending ending =
+        ending_of(job->layer->epilogue, tensors[OUTPUT], tensors[RESIDUAL], tensors[BEFORE_ACTIVATION]);
+    float values[RUN_FLOATS] = {0};
     for (i64 sample = 0; sample < job->layer->batch; sample++) {
         const i64 offset = (sample * job->layer->channels + channel) * positions;
-        const char *from = element(job->call->tensors[INPUT], dtype, offset);
-        const char *gradient = backward ? element(job->call->tensors[GRADIENT], dtype, offset) : NULL;
-        char *to = element(job->call->tensors[OUTPUT], dtype, offset);
-        /* The last vector overlaps the one before. */
-        for (i64 next = 0; next < positions; next += LANES) {
-            const i64 at = lesser(next, positions - LANES);
-            PREFETCH_FAR(element(from, dtype, positions + at));
-            Vector v = subtract(load_as(element(from, dtype, at), dtype), means);
-            v = multiply_add(v, slopes, intercepts);
-            if (backward) {
-                PREFETCH_FAR(element(gradient, dtype, positions + at));
-                v = multiply_add(load_as(element(gradient, dtype, at), dtype), gains, v);
+        const char *from = element(tensors[INPUT], dtype, offset);
+        const char *next = element(tensors[backward            ? GRADIENT
+                                           : tensors[RESIDUAL] ? RESIDUAL
+                                                               : INPUT],
+                                   dtype, offset);
+        char *to = element(tensors[OUTPUT], dtype, offset);
+        if (backward)
+            write_run(to, line, from, element(tensors[job->gradient], dtype, offset), next, positions,
+                      positions, dtype, dtype);
+        else if (!changes_sums(&ending))
+            write_run(to, line, from, NULL, next, positions, positions, dtype, dtype);
+        else
+            for (i64 at = 0; at < positions; at += RUN_FLOATS) {
+                const i64 count = lesser(RUN_FLOATS, positions - at);
+                write_run((char *)values, line, element(from, dtype, at), NULL, element(next, dtype, at),
+                          count, positions, FLOAT32, dtype);
+                finish_run(&ending, element(to, dtype, at), dtype, values, count);
             }
-            store_as(element(to, dtype, at), dtype, v);
-        }
     }
+}
+
+/* Takes the gradient back through the activation. */
+INLINE void apply_slope(const BatchNormJob *job, i64 channel, Line line, const i64 dtype) {
+    void *const *tensors = job->call->tensors;
+    const i64 positions = job->layer->positions;
+    float gradients[RUN_FLOATS], outputs[RUN_FLOATS];
+    for (i64 sample = 0; sample < job->layer->batch; sample++)
+        for (i64 at = 0; at < positions; at += RUN_FLOATS) {
+            const i64 offset = (sample * job->layer->channels + channel) * positions + at;
+            const i64 count = lesser(RUN_FLOATS, positions - at);
+            const char *from = element(tensors[INPUT], dtype, offset),
+                       *gradient = element(tensors[GRADIENT], dtype, offset);
+            char *to = element(tensors[BEFORE_ACTIVATION], dtype, offset);
+            char *other = tensors[RESIDUAL] ? element(tensors[RESIDUAL], dtype, offset) : (char *)outputs;
+            if (!tensors[RESIDUAL]) write_run(other, line, from, NULL, from, count, 0, dtype, dtype);
+            for (i64 i = 0; i < count; i += LANES)
+                store(gradients + i, load_some(element(gradient, dtype, i), dtype, count - i));
+            const Ending ending = ending_of(job->layer->epilogue, to, other, NULL);
+            finish_run(&ending, to, dtype, gradients, count);
+        }
 }
 
 INLINE void normalise_channel(const BatchNormJob *job, i64 channel, const i64 dtype) {
@@ -83,8 +155,7 @@ INLINE void normalise_channel(const BatchNormJob *job, i64 channel, const i64 dt
     write_parameter(job, SAVED_INVERSE_DEVIATION, channel, inverse);
     update_running(job, RUNNING_MEAN, channel, mean);
     update_running(job, RUNNING_VARIANCE, channel, squares / (count - 1));
-    write_channel(job, channel, mean, inverse * read_parameter(job, SCALE, channel, 1),
-                  read_parameter(job, SHIFT, channel, 0), 0, false, dtype);
+    write_channel(job, channel, forward_line(job, channel, mean, inverse, SHIFT), false, dtype);
 }
 
 INLINE void differentiate_channel(const BatchNormJob *job, i64 channel, const i64 dtype) {
@@ -92,13 +163,15 @@ INLINE void differentiate_channel(const BatchNormJob *job, i64 channel, const i6
     const float mean = read_parameter(job, SAVED_MEAN, channel, 0);
     const double inverse = read_parameter(job, SAVED_INVERSE_DEVIATION, channel, 0);
     const double gain = inverse * read_parameter(job, SCALE, channel, 1);
+    if (job->gradient != GRADIENT)
+        apply_slope(job, channel, forward_line(job, channel, mean, inverse, FORWARD_SHIFT), dtype);
     const double of_scale = sum_channel(job, INPUT, channel, mean, PRODUCTS, dtype) * inverse;
-    const double of_shift = sum_channel(job, GRADIENT, channel, 0, DEVIATIONS, dtype);
+    const double of_shift = sum_channel(job, job->gradient, channel, 0, DEVIATIONS, dtype);
     write_parameter(job, SCALE_GRADIENT, channel, of_scale);
     write_parameter(job, SHIFT, channel, of_shift);
-    if (job->call->tensors[OUTPUT])
-        write_channel(job, channel, mean, -gain * inverse * of_scale / count, -gain * of_shift / count, gain,
-                      true, dtype);
+    const Line line = {mean, (float)(-gain * inverse * of_scale / count), (float)(-gain * of_shift / count),
+                       (float)gain};
+    if (job->call->tensors[OUTPUT]) write_channel(job, channel, line, true, dtype);
 }
 
 INLINE void run_channel(const BatchNormJob *job, i64 channel, const i64 dtype) {
@@ -116,9 +189,10 @@ static void run_channels(const void *context, i64 first, i64 end, i64 share) {
     }
 }
 
-/* Needs a vector's worth of positions. */
 KERNEL(batch_norm)(const BatchNorm *layer, const Call *call) {
     const double elements = (double)layer->batch * (double)layer->channels * (double)layer->positions;
-    run_tasks(run_channels, &(BatchNormJob){layer, call}, layer->channels, threads_for(4 * elements, call));
+    const BatchNormJob job = {layer, call,
+                              layer->epilogue.combination == TIMES_SLOPE ? BEFORE_ACTIVATION : GRADIENT};
+    run_tasks(run_channels, &job, layer->channels, threads_for(4 * elements, call));
     return 0;
 }

@@ -1,0 +1,133 @@
+"""Defines batch and group normalisation with an epilogue, and their backward passes.
+
+Images are dense, and those of one call have one layout. Parameters are contiguous, and have one dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncliff.pytorch.kernels.cpu.fused.definition import (
+    EPILOGUE,
+    Launch,
+    code_of,
+    define_native,
+    empty,
+    epilogue_fields,
+)
+
+
+def _parameter_dtype(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    return next((each.dtype for each in parameters if each is not None), input.dtype)
+
+
+def _fields(input: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
+    return {
+        "dtype": code_of(input.dtype),
+        "parameter_dtype": code_of(_parameter_dtype(input, *parameters)),
+        "batch": input.shape[0],
+        "channels": input.shape[1],
+        "positions": math.prod(input.shape[2:]),
+    }
+
+
+def _allocate_batch(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    dtype, channels, tracks = (
+        _parameter_dtype(input, *arguments[:4]),
+        input.shape[1],
+        arguments[2] is not None,
+    )
+    sizes = channels, channels, *[channels if tracks else 0] * 2
+    statistics = (input.new_empty(size, dtype=dtype) for size in sizes)
+    return input.new_empty(input.shape), *statistics, input.new_empty(input.shape if arguments[-1] else 0)
+
+
+def _plan_batch(input: Tensor, *arguments: Any) -> Launch:
+    parameters, (momentum, epsilon, _, *epilogue, keeps_unactivated) = arguments[:4], arguments[4:]
+    fields = {"momentum": momentum, "epsilon": epsilon, "epilogue": epilogue_fields(*epilogue)}
+    updated = (None, None) if parameters[2] is None else (15, 16)
+    slots = 0, None, 12, 1, 2, 13, 14, None, 3, 4, *updated, 7, 17 if keeps_unactivated else None, None
+    return Launch("batch_norm", "BatchNorm", _fields(input, *parameters) | fields, slots)
+
+
+# Gives the output, the saved mean and inverse deviation, the new running statistics, and the activation's input.
+BATCH_NORM = define_native(
+    "batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, float momentum, "
+    f"float epsilon, Tensor? other, {EPILOGUE}, bool keeps_unactivated) -> ({', '.join(['Tensor'] * 6)})",
+    _plan_batch,
+    _allocate_batch,
+)
+
+
+def _allocate_batch_backward(
+    gradient: Tensor, input: Tensor, mean: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    passed = input.new_empty(input.shape if arguments[-1] else 0)
+    return input.new_empty(input.shape), mean.new_empty(mean.shape), mean.new_empty(mean.shape), passed
+
+
+def _plan_batch_backward(gradient: Tensor, input: Tensor, mean: Tensor, *arguments: Any) -> Launch:
+    *epilogue, keeps_passed = arguments[4:]
+    slots = 1, 0, 11, 4, 13, 2, 3, 12, None, None, None, None, 6, 14 if keeps_passed else 11, 5
+    fields = _fields(input, mean) | {"epilogue": epilogue_fields(*epilogue)}
+    return Launch("batch_norm", "BatchNorm", fields, slots)
+
+
+# The epilogue's slope comes first: at `other` or, without one, at the normalised input. The last result is the
+# gradient that has passed through it.
+BATCH_NORM_BACKWARD = define_native(
+    "batch_norm_backward(Tensor gradient, Tensor input, Tensor mean, Tensor inverse_deviation, Tensor? weight, "
+    f"Tensor? bias, Tensor? other, {EPILOGUE}, bool keeps_passed) -> (Tensor, Tensor, Tensor, Tensor)",
+    _plan_batch_backward,
+    _allocate_batch_backward,
+)
+
+
+def _image_like(input: Tensor, channels_last: bool) -> Tensor:
+    return empty(input, input.shape, [0, *range(2, input.dim()), 1] if channels_last else range(input.dim()))
+
+
+def _allocate_group(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, channels_last: bool, *_: Any
+) -> tuple[Tensor, ...]:
+    dtype = _parameter_dtype(input, weight, bias)
+    statistics = (input.new_empty(input.shape[0], groups, dtype=dtype) for _ in range(2))
+    return _image_like(input, channels_last), *statistics
+
+
+def _plan_group(input: Tensor, weight: Tensor | None, bias: Tensor | None, *arguments: Any) -> Launch:
+    groups, channels_last, epsilon, *epilogue = arguments
+    fields = {"groups": groups, "channels_last": channels_last, "epsilon": epsilon, "persists": 1}
+    fields |= _fields(input, weight, bias) | {"epilogue": epilogue_fields(*epilogue)}
+    return Launch("group_norm", "GroupNorm", fields, (0, None, 9, 1, 2, 10, 11, None))
+
+
+GROUP_NORM = define_native(
+    "group_norm(Tensor input, Tensor? weight, Tensor? bias, int groups, bool channels_last, float epsilon, "
+    f"{EPILOGUE}) -> (Tensor, Tensor, Tensor)",
+    _plan_group,
+    _allocate_group,
+)
+
+
+def _allocate_group_backward(
+    gradient: Tensor, input: Tensor, mean: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    return _image_like(input, arguments[-1]), mean.new_empty(input.shape[1]), mean.new_empty(input.shape[1])
+
+
+def _plan_group_backward(gradient: Tensor, input: Tensor, mean: Tensor, *arguments: Any) -> Launch:
+    fields = {"groups": mean.shape[1], "channels_last": arguments[-1], "persists": 1}
+    return Launch("group_norm", "GroupNorm", fields | _fields(input, mean), (1, 0, 6, 4, 8, 2, 3, 7))
+
+
+GROUP_NORM_BACKWARD = define_native(
+    "group_norm_backward(Tensor gradient, Tensor input, Tensor mean, Tensor inverse_deviation, Tensor? weight, "
+    "bool channels_last) -> (Tensor, Tensor, Tensor)",
+    _plan_group_backward,
+    _allocate_group_backward,
+)

@@ -1,0 +1,151 @@
+"""Gives batch, instance and group normalisation our kernels, with the activation and residual beside them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Combination, Epilogue
+from uncliff.pytorch.kernels.cpu.fused import norms
+from uncliff.pytorch.regions.fusion import tails
+from uncliff.pytorch.regions.fusion.nodes import hint, require, tensor, value
+from uncliff.pytorch.regions.fusion.tails import aten
+
+_TRAINING = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+_FEWEST_POSITIONS = 16
+
+
+def batch_norm(node: Node) -> None:
+    require(node.target in _TRAINING)
+    input, *parameters, training, momentum, epsilon = node.args
+    parameters = [*parameters, None, None][:4]
+    require(training and isinstance(momentum, int | float) and isinstance(epsilon, int | float))
+    _require_planes(input, parameters)
+    results = _results(node)
+    tail = tails.tail_of(results[0])
+    # The statistics must be ready for their own users.
+    if any(user < tail.last for place, each in results.items() if place for user in each.users):
+        tail = tails.Tail(results[0])
+    require(tail.epilogue.combination is not Combination.TIMES_SLOPE)
+    insert = tails.inserter(tail.last)
+    keeps = tail.unactivated is not None
+    fused = insert(norms.BATCH_NORM, input, *parameters, momentum, epsilon, *tail.arguments, keeps)
+    _take_over(tail, results, insert, fused, unactivated=5)
+
+
+def batch_norm_backward(node: Node) -> None:
+    """Must run before the forward pass is fused, whose activation may then need to keep nothing."""
+    require(node.target is aten.native_batch_norm_backward.default and node.args[7] is True)
+    gradient, input, weight, _, _, mean, inverse, *_ = node.args
+    assert isinstance(gradient, Node)
+    _require_planes(input, [weight, mean, inverse])
+    require(tails.lie_alike(gradient, input) and not node.meta.get("recompute"))
+    slope, other, bias = PLAIN, None, None
+    found = tails.slope_of(gradient)
+    if (
+        found
+        and all(tails.lie_alike(each, input) for each in gradient.args[:2])
+        and min(gradient.users) is node
+    ):
+        slope, (gradient, other), passed = found, gradient.args[:2], gradient
+        if forward := _norm_before(other, slope, input, mean):
+            other, bias = None, forward.args[2]
+    keeps = slope != PLAIN and len(passed.users) > 1
+    insert = tails.inserter(node)
+    arguments = gradient, input, mean, inverse, weight, bias, other, *tails.as_arguments(slope), keeps
+    fused = insert(norms.BATCH_NORM_BACKWARD, *arguments)
+    if keeps:
+        passed.replace_all_uses_with(insert(operator.getitem, fused, 3))
+    _replace_results(tails.results_of(node), insert, fused)
+    if slope != PLAIN:
+        tails.erase_unused(passed)
+
+
+def _norm_before(at: Any, slope: Epilogue, input: Any, mean: Any) -> Node | None:
+    """Gives the forward node, if the slope is taken at its output and the backward pass can repeat that exactly."""
+    at, mean = tails.undetached(at), tails.undetached(mean)
+    if slope.activation is Activation.RELU and at.target is aten.relu.default:
+        at = at.args[0]
+    if not at.target is mean.target is operator.getitem or at.args != (mean.args[0], 0):
+        return None
+    forward: Node = at.args[0]
+    is_exact = value(input).dtype == value(mean).dtype == torch.float32
+    return forward if is_exact and forward.target in _TRAINING and forward.args[0] is input else None
+
+
+def group_norm(node: Node) -> None:
+    require(node.target is aten.native_group_norm.default)
+    input, weight, bias, *_, groups, epsilon = node.args
+    require(isinstance(groups, int) and isinstance(epsilon, int | float) and not node.meta.get("recompute"))
+    _require_parameters(input, [weight, bias])
+    results, channels_last = _results(node), _is_channels_last(input)
+    require(tails.lie_alike(results[0], input))
+    tail = tails.tail_of(results[0], combines=False, keeps=False)
+    insert = tails.inserter(node)
+    arguments = input, weight, bias, groups, channels_last, epsilon, *tails.as_arguments(tail.epilogue)
+    _take_over(tail, results, insert, insert(norms.GROUP_NORM, *arguments))
+
+
+def group_norm_backward(node: Node) -> None:
+    require(node.target is aten.native_group_norm_backward.default)
+    gradient, input, mean, inverse, weight = node.args[:5]
+    _require_parameters(input, [mean, inverse, weight])
+    results, channels_last = tails.results_of(node), _is_channels_last(input)
+    require(tails.lie_alike(gradient, input) and tails.lie_alike(results.get(0, input), input))
+    insert = tails.inserter(node)
+    fused = insert(norms.GROUP_NORM_BACKWARD, gradient, input, mean, inverse, weight, channels_last)
+    _replace_results(results, insert, fused)
+
+
+def _is_channels_last(input: Any) -> bool:
+    image = tensor(input)
+    if tails.is_dense(image):
+        return False
+    require(image.dim() in (4, 5) and tails.is_dense(image, [0, *range(2, image.dim()), 1]))
+    return True
+
+
+def _require_planes(input: Any, parameters: Sequence[Any]) -> None:
+    image = tensor(input)
+    require(
+        image.dim() > 2
+        and tails.is_dense(image)
+        and math.prod(map(hint, image.shape[2:])) >= _FEWEST_POSITIONS
+    )
+    _require_parameters(input, parameters)
+
+
+def _require_parameters(input: Any, parameters: Sequence[Any]) -> None:
+    given = [tensor(each) for each in parameters if each is not None]
+    require(all(tails.is_dense(each) and each.dtype == given[0].dtype for each in given))
+    require(not given or given[0].dtype in (torch.float32, tensor(input).dtype))
+
+
+def _results(node: Node) -> dict[int, Node]:
+    results = tails.results_of(node)
+    require(0 in results and len(results) == len(node.users) and not node.meta.get("recompute"))
+    return results
+
+
+def _take_over(
+    tail: tails.Tail,
+    results: dict[int, Node],
+    insert: Callable[..., Node],
+    fused: Node,
+    unactivated: int | None = None,
+) -> None:
+    tails.take_over(tail, insert, fused, unactivated)
+    _replace_results({place: each for place, each in results.items() if place}, insert, fused)
+    tails.erase_unused(tail.last)
+
+
+def _replace_results(results: dict[int, Node], insert: Callable[..., Node], fused: Node) -> None:
+    for place, old in results.items():
+        if old.users:
+            old.replace_all_uses_with(insert(operator.getitem, fused, place))
+        tails.erase_unused(old)
