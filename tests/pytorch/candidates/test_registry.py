@@ -37,7 +37,7 @@ def _names(problem: Problem, unsafe: bool = False) -> list[str]:
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_common_problem_has_few_candidates(dtype: str) -> None:
     most = (
-        9 if dtype != "float32" and limits.computes_in(dtype, "cpu") else 7
+        11 if dtype != "float32" and limits.computes_in(dtype, "cpu") else 7
     )  # Rewrites in the dtype join in.
     for problem in _common_problems(dtype):
         assert 1 <= len(_names(problem)) <= most, (problem, _names(problem))

@@ -21,6 +21,7 @@ from uncliff.operators.problem import (
 )
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.convolution.winograd import SPREADS_ROUNDING
+from uncliff.pytorch.kernels.cpu import library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.bernoulli import bernoulli_kernel
 from uncliff.pytorch.kernels.cpu.convolution.dense import dense_convolution_kernel
@@ -36,13 +37,14 @@ from uncliff.pytorch.kernels.cpu.convolution.winograd import (
     winograd_kernel,
     winograd_weight_kernel,
 )
-from uncliff.pytorch.kernels.cpu.matrix_product import matmul_kernel
+from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.gelu import gelu_kernel
 from uncliff.pytorch.kernels.cpu.rows.layer_norm import layer_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 
 _FEWEST_QUERIES = 8  # There is one in each vector lane.
+_MOST_PLANAR_CHANNELS = 128  # With more, the direct kernel is as fast.
 
 # These read half precision themselves, and race first.
 _native = functools.partial(Candidate, order=1, also_in_float32=False)
@@ -104,7 +106,9 @@ CANDIDATES = (
         reason="PyTorch's kernel reorders this layer's tensors, or has too few channels to fill its vectors",
         operators=CONVOLUTIONS,
         build=planar_kernel,
-        promising=_of_layer(has_wide_rows),
+        promising=_of_layer(
+            lambda layer: has_wide_rows(layer) and min(layer.weight.shape[:2]) <= _MOST_PLANAR_CHANNELS
+        ),
     ),
     _native(
         name="native-matmul",
@@ -112,6 +116,18 @@ CANDIDATES = (
         reason="PyTorch's matrix library is not tuned for this shape and dtype on this CPU",
         operators=MATRIX_PRODUCTS,
         build=matmul_kernel,
+    ),
+    *(
+        _native(
+            name=f"native-matmul-{name.lower()}",
+            title=f"native matrix product on {name}",
+            reason="PyTorch rearranges this layer's weight at every call",
+            operators=MATRIX_PRODUCTS,
+            build=functools.partial(matmul_kernel, arithmetic=arithmetic),
+            # The portable build only imitates these instructions.
+            promising=lambda problem: library.instruction_set() == "avx512",
+        )
+        for name, arithmetic in (("AVX512-BF16", Arithmetic.BY_BFLOAT16_DOTS), ("AMX", Arithmetic.BY_TILES))
     ),
     _native(
         name="native-attention",

@@ -148,6 +148,23 @@ def random_products(seed: int, count: int) -> Iterator[Case]:
             yield Case(operator, factors, {})
 
 
+def bfloat16_layers(seed: int, count: int) -> Iterator[Case]:
+    """Linear layers, whose factors both run along the depth."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        rows, columns = rng.choice((1, 2, 5, 16, 17, 33, 70)), rng.choice((2, 31, 32, 75, 200))
+        depth, batch = rng.choice((2, 31, 32, 64, 101, 1300)), rng.choice(((), (), (3,)))
+        left, right = (
+            tensor(rng, (*batch, size, depth + 1), torch.bfloat16, "contiguous")[..., 1:]
+            for size in (rows, columns)
+        )
+        if batch:
+            yield Case("bmm", (left, right.mT), {})
+        else:
+            bias = tensor(rng, rng.choice(((columns,), (rows, 1), (rows, columns))), torch.bfloat16)
+            yield Case("addmm", (bias, left, right.T), {})
+
+
 def any_winograd_kernel(problem: Problem) -> Kernel | None:
     return winograd_kernel(problem) or winograd_weight_kernel(problem)
 

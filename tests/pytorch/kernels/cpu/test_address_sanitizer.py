@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
 from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
+from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 
@@ -68,6 +70,10 @@ def exercise(path: Path) -> None:
             problems.any_native_kernel(case.problem)(*case.tensors)
         for build, cases in (
             (problems.any_winograd_kernel, problems.winograd_cases(seed, layers=6)),
+            *(
+                (partial(matmul_kernel, arithmetic=each), problems.bfloat16_layers(seed, 10))
+                for each in (Arithmetic if name == "portable" else ())
+            ),
             (grouped_kernel, problems.grouped_cases(seed, layers=4)),
             (planar_kernel, problems.planar_cases(seed, layers=20)),
             (batch_norm_kernel, problems.batch_norm_cases(seed, 20)),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from ctypes import c_int64
+from ctypes import c_char_p, c_int64
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -19,14 +20,22 @@ from uncliff.pytorch.tensors import Kernel, TensorOperands, dtype_name
 Multiply = Callable[..., Tensor]  # Takes both factors, then the bias and the epilogue's tensors, if any.
 
 
-def matmul_kernel(problem: Problem) -> Kernel | None:
+class Arithmetic(IntEnum):
+    """Names the instructions that multiply. The last two serve only linear layers in bfloat16."""
+
+    IN_FLOAT32 = 0
+    BY_BFLOAT16_DOTS = 1  # AVX512-BF16
+    BY_TILES = 2  # AMX
+
+
+def matmul_kernel(problem: Problem, arithmetic: Arithmetic = Arithmetic.IN_FLOAT32) -> Kernel | None:
     if problem.operator not in MATRIX_PRODUCTS or not operands.supported(problem):
         return None
     left, right = problem.operand(-2), problem.operand(-1)
     if len(left.shape) != (3 if problem.operator == "bmm" else 2):
         return None
     if problem.operator != "addmm":
-        return _product(left, right, None)
+        return _product(left, right, None, PLAIN, arithmetic)
     alpha, beta, bias = problem.options.get("alpha", 1), problem.options.get("beta", 1), problem.operand(0)
     if (
         alpha != 1
@@ -34,7 +43,7 @@ def matmul_kernel(problem: Problem) -> Kernel | None:
         or operands.broadcast_to(bias, (left.shape[0], *right.shape[1:])) is None
     ):
         return None
-    product = _product(left, right, bias if beta else None)
+    product = _product(left, right, bias if beta else None, PLAIN, arithmetic)
     return product and (lambda bias, left, right: product(left, right, bias))
 
 
@@ -126,14 +135,22 @@ def _cached_linears(
 
 
 def _product(
-    left: Operand, right: Operand, bias: Operand | None, epilogue: Epilogue = PLAIN
+    left: Operand,
+    right: Operand,
+    bias: Operand | None,
+    epilogue: Epilogue,
+    arithmetic: Arithmetic = Arithmetic.IN_FLOAT32,
 ) -> Multiply | None:
     if len(left.shape) not in (2, 3) or right.shape[:-1] != (*left.shape[:-2], left.shape[-1]):
         return None
     result = operands.dense(left.dtype, (*left.shape[:-1], right.shape[-1]))
     if bias and operands.broadcast_to(bias, result.shape) is None:
         return None
-    launch = _launcher(described(left, right, result, bias, epilogue))
+    encoded = described(left, right, result, bias, epilogue)
+    encoded.arithmetic = arithmetic
+    if arithmetic and not library.current().function("has_arithmetic", c_int64, c_char_p)(bytes(encoded)):
+        return None
+    launch = _launcher(encoded)
     read_left, read_right, read_other = map(operands.reader, (left, right, result))
     read_bias, allocate = operands.reader(bias) if bias else None, operands.allocator(result)
 

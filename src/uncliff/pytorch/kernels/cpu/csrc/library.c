@@ -10,18 +10,24 @@
 #else
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 enum { EAX, EBX, ECX, EDX };
 
-static uint32_t cpuid(uint32_t leaf, int name) {
+static uint32_t cpuid_part(uint32_t leaf, int part, int name) {
     int registers[4];
 #ifdef _MSC_VER
-    __cpuidex(registers, (int)leaf, 0);
+    __cpuidex(registers, (int)leaf, part);
 #else
-    __cpuid_count(leaf, 0, registers[EAX], registers[EBX], registers[ECX], registers[EDX]);
+    __cpuid_count(leaf, part, registers[EAX], registers[EBX], registers[ECX], registers[EDX]);
 #endif
     return (uint32_t)registers[name];
 }
+
+static uint32_t cpuid(uint32_t leaf, int name) { return cpuid_part(leaf, 0, name); }
 
 static uint32_t registers_saved_by_system(void) {
 #if defined(_MSC_VER) && !defined(__clang__)
@@ -46,6 +52,18 @@ static bool runs_avx512(void) {
     return runs_avx2() && has_all(cpuid(7, EBX), foundation | dq | bw | vl) &&
            has_all(registers_saved_by_system(), 0xe6);
 }
+
+static bool may_use_tiles(void) {
+    const uint32_t bfloat16 = 1u << 22, tiles = 1u << 24;
+    if (!runs_avx512() || !has_all(cpuid(7, EDX), bfloat16 | tiles)) return false;
+    if (!has_all(registers_saved_by_system(), 3u << 17)) return false;
+#ifdef __linux__
+    const int request_permission = 0x1023, tile_data = 18;
+    return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+    return true;
+#endif
+}
 #endif
 
 /* In a virtual machine cpuid takes microseconds, so answers are kept. Threads that race write the same one. */
@@ -61,6 +79,20 @@ i64 second_cache_bytes(void) {
     }
     return known;
 }
+
+#ifdef ON_X86
+bool runs_bfloat16_dots(void) {
+    static volatile int known;
+    if (!known) known = runs_avx512() && cpuid(7, EAX) >= 1 && has_all(cpuid_part(7, 1, EAX), 1u << 5) ? 1 : -1;
+    return known > 0;
+}
+
+bool runs_bfloat16_tiles(void) {
+    static volatile int known;
+    if (!known) known = may_use_tiles() ? 1 : -1;
+    return known > 0;
+}
+#endif
 
 EXPORT i64 uncliff_interface_version(void) { return INTERFACE_VERSION; }
 

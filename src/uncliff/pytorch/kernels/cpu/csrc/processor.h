@@ -1,7 +1,11 @@
 /* What the processor has, beyond its vectors. */
 #pragma once
 
-#include "interface.h"
+#include "platform.h"
 
 /* The bytes of second-level cache that one thread can count on. */
 i64 second_cache_bytes(void);
+
+/* AVX512-BF16, and AMX with its bfloat16 product. The second asks Linux for the use of the tiles. */
+bool runs_bfloat16_dots(void);
+bool runs_bfloat16_tiles(void);

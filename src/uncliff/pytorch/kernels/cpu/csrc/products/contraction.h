@@ -39,6 +39,11 @@ static Block matrix(const Work *work, int tensor, i64 batch) {
                    .dtype = dtype};
 }
 
+/* The whole left factor is widened into the workspace. */
+static bool can_stream(i64 rows, i64 depth) {
+    return rows <= MAX_DOT_ROWS && depth > 0 && rows * depth <= 1 << 18;
+}
+
 /* Streamed work is shared out by the batch, and then by columns. */
 typedef struct {
     i64 ways, columns, tasks;
@@ -54,6 +59,7 @@ static ColumnShares column_shares(const Work *work) {
 }
 
 #define stream_dots FOR_THIS_SET(stream_dots)
+#define multiply_bfloat16 FOR_THIS_SET(multiply_bfloat16)
 #define stream_rows FOR_THIS_SET(stream_rows)
 #define contraction_cycles FOR_THIS_SET(uncliff_contraction_cycles)
 #define contract_share FOR_THIS_SET(contract_share)
@@ -61,6 +67,7 @@ static ColumnShares column_shares(const Work *work) {
 /* These do one thread's part, in PRODUCT_WORKSPACE_BYTES. The columns have one axis. */
 void stream_dots(const Work *work, i64 thread, char *workspace);
 void stream_rows(const Work *work, i64 thread, char *workspace);
+void multiply_bfloat16(const Work *work, i64 arithmetic, i64 thread, char *workspace);
 
 /* Estimates the cycles for one matrix of the batch. */
 EXPORT double contraction_cycles(const Contraction *problem);

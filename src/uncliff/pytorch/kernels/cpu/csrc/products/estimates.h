@@ -3,8 +3,6 @@
 
 #include "products/contraction.h"
 
-#define MAX_STREAMED_LEFT_FLOATS (1 << 18)
-#define MAX_STREAMED_DEPTH 50000 /* With the limit above, it keeps within PRODUCT_WORKSPACE_BYTES. */
 #define STREAMED_TASK_CYCLES 300
 
 typedef struct {
@@ -37,9 +35,7 @@ static void consider(Estimate *best, i64 method, double cycles) {
 static void consider_streaming(Estimate *best, const Contraction *problem, double writing) {
     const i64 rows = index_size(&problem->rows), columns = index_size(&problem->columns),
               depth = index_size(&problem->depth);
-    if (problem->columns.rank > 1 || rows > MAX_DOT_ROWS || depth == 0 ||
-        rows * depth > MAX_STREAMED_LEFT_FLOATS || depth > MAX_STREAMED_DEPTH)
-        return;
+    if (problem->columns.rank > 1 || !can_stream(rows, depth)) return;
     writing += STREAMED_TASK_CYCLES;
     if (problem->depth.rank == 1 && problem->depth.strides[RIGHT][0] == 1 &&
         problem->columns.strides[RIGHT][0] >= 0)
@@ -47,7 +43,9 @@ static void consider_streaming(Estimate *best, const Contraction *problem, doubl
                  (double)rows * columns * (ceil_divide(depth, LANES) * 0.52 + 4) + writing +
                      (double)rows * depth *
                          (copy_cycles(&problem->rows, &problem->depth, LEFT) + 2.0 / LANES));
-    if (problem->columns.strides[RIGHT][0] == 1 && rows <= MAX_STREAMED_ROWS) {
+    const i64 table_bytes = depth * (3 * sizeof(Step) + rows * sizeof(float));
+    if (problem->columns.strides[RIGHT][0] == 1 && rows <= MAX_STREAMED_ROWS &&
+        table_bytes <= PRODUCT_WORKSPACE_BYTES * 7 / 8) {
         /* Three vectors at a time; a lone one waits for its own sums. */
         const double per_step = columns / (3 * LANES) * (rows > 2 ? 1.8 * rows : 4) +
                                 ceil_divide(columns % (3 * LANES), LANES) * 4 * ceil_divide(rows, 4);

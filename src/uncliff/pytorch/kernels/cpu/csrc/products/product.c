@@ -38,8 +38,16 @@ static Contraction as_contraction(const Product *product) {
 
 void multiply_share(const Product *product, void *const *tensors, i64 thread, i64 threads, char *workspace) {
     if (!product->batch || !product->rows || !product->columns) return;
+    const Contraction as_given = as_contraction(product);
+    if (product->arithmetic && has_arithmetic(product)) {
+        const Ending ending =
+            ending_of(product->epilogue, tensors[RESULT], tensors[OTHER], tensors[UNACTIVATED]);
+        multiply_bfloat16(&(Work){&as_given, tensors, ending, .threads = threads}, product->arithmetic,
+                          thread, workspace);
+        return;
+    }
     const Product exchanged = transposed(product);
-    const Contraction as_given = as_contraction(product), other = as_contraction(&exchanged);
+    const Contraction other = as_contraction(&exchanged);
     void *const swapped[] = {tensors[RIGHT],  tensors[LEFT],  tensors[RESULT],
                              tensors[ADDEND], tensors[OTHER], tensors[UNACTIVATED]};
     if (contraction_cycles(&other) < contraction_cycles(&as_given))

@@ -13,12 +13,16 @@ SHARED(Product, {
     i64 arithmetic;
 });
 
-/* Only a pair of bfloat16 factors uses the last two, and only where the processor has them. */
+/* The last two are AVX512-BF16 and AMX. A product that they cannot compute here is computed in float32. */
 enum { IN_FLOAT32, BY_BFLOAT16_DOTS, BY_TILES };
 
 #define PRODUCT_WORKSPACE_BYTES (3 << 20)
 
+#define has_arithmetic FOR_THIS_SET(uncliff_has_arithmetic)
 #define multiply_share FOR_THIS_SET(multiply_share)
+
+/* Tells whether a product would be computed by the bfloat16 instructions that it asks for. */
+EXPORT i64 has_arithmetic(const Product *product);
 
 /* Computes the part of a product that falls to one of `threads` callers, and waits for no other.
  *
