@@ -8,193 +8,294 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from importlib.metadata import distributions
 from pathlib import Path
 
+import psutil
+
 from benchmarks.gpu.layers import REPORTED
-from benchmarks.gpu.targets import judge, steady_seconds
+from benchmarks.gpu.outcomes import LOG_VARIABLE
+from benchmarks.gpu.summary import show
+from benchmarks.gpu.targets import faults, judge
 from uncliff import __version__
 from uncliff.errors import UncliffError
 from uncliff.formats.files import write_atomically
-from uncliff.model.units import duration, times
-from uncliff.process.processes import child_process
+from uncliff.process.processes import kill_tree
 from uncliff.race.protocol import Describe
 from uncliff.race.worker import Worker, WorkerLost
 from uncliff.system.cpu import usable_cpus
 
 ROOT = Path(__file__).parents[2]
-MODELS = {"convnext": 8, "audio": 4, "resnet": 5, "bert": 2}  # With their shares of the time for plans.
-ARMS = ("stock", "cudnn.benchmark", "torch.compile", "uncliff")
 FORMAT = "uncliff-gpu-check"
+# In order of importance, with their shares of the time for plans.
+MODELS = {"convnext": 8, "decoder": 4, "audio": 4, "vae": 4, "resnet": 5, "bert": 2}
+COMPILED_ARMS = ("torch.compile", "region-compile", "region-graph")
 # By when each stage must end, as a share of the limit. Time that one leaves passes to the next.
-TESTS_END, LAYERS_END, PLANS_END = 0.2, 0.35, 0.76
-SHORTEST_SECONDS = 5
+TESTS_END, LAYERS_END, STOCK_END, PLANS_END, COMPILED_END = 0.22, 0.4, 0.54, 0.77, 0.95
+SHORTEST_SECONDS, SHORTEST_PLAN_SECONDS, TIMING_SECONDS = 3, 35, 2
+GRACE_SECONDS = 10  # Past the limit, after which the check ends itself, whatever it is waiting for.
+_PROCESS_BYTES = 3 * 2**30
+
+
+class Job:
+    """A Python process with its outputs in files. It starts only if there are seconds enough."""
+
+    def __init__(self, words, seconds, folder, environment=None):
+        self.deadline, self.process = time.monotonic() + seconds, None
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        with (self.folder / "out").open("wb") as out, (self.folder / "errors").open("wb") as errors:
+            if seconds >= SHORTEST_SECONDS:
+                self.process = subprocess.Popen(
+                    [sys.executable, *(str(each).replace("{job}", str(self.folder)) for each in words)],
+                    cwd=ROOT,
+                    env=os.environ
+                    | {name: str(self.folder / part) for name, part in (environment or {}).items()},
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=errors,
+                    start_new_session=True,
+                )
+
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def stop(self):
+        """Does not wait: a process that hangs in the GPU's driver outlasts its kill."""
+        if self.process:
+            kill_tree(self.process)
+
+    def finish(self):
+        """Waits until the deadline at most. Gives None on success, and otherwise what went wrong."""
+        if self.process is None:
+            return {"failure": "not run"}
+        try:
+            status = self.process.wait(max(0, self.deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            return {"failure": "cut off"}
+        finally:
+            self.stop()
+            self.process = None
+        output = (self.text("errors") or self.text("out"))[-2000:]
+        return {"failure": f"exit status {status}", "output": output} if status else None
+
+    def text(self, name):
+        path = self.folder / name
+        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        for folder, short in ((ROOT, "."), (Path.home(), "~")):
+            text = text.replace(f"{folder}{os.sep}", f"{short}{os.sep}")
+        return text
+
+    def rows(self, name="out"):
+        """Gives its whole lines of JSON. Libraries may have printed others."""
+        return [json.loads(line) for line in self.text(name).split("\n")[:-1] if line.startswith('{"')]
+
+    def arm(self):
+        failure, merged = self.finish(), {}
+        for row in self.rows():
+            merged |= row
+        return merged | (failure or {})
 
 
 class Check:
     def __init__(self, args, folder):
-        self.args, self.folder, self.start = args, folder, time.monotonic()
+        self.args, self.folder, self.start, self.jobs = args, folder, time.monotonic(), []
         self.result = {"format": FORMAT, "uncliff": __version__, "rehearsal": args.rehearse}
         self.result |= {"python": platform.python_version(), "system": platform.platform()}
-        self.result |= {"tests": {}, "layers": [], "workloads": {name: {} for name in args.models}}
+        self.result |= {"tests": {}, "first_calls": [], "layers": [], "failures": {}}
+        self.result["workloads"] = {name: {} for name in args.models}
+        self.room = max(1, min(8, usable_cpus() // 2, psutil.virtual_memory().available // _PROCESS_BYTES))
 
     def left(self, share):
         return self.start + share * self.args.seconds - time.monotonic()
 
+    def job(self, words, seconds, environment=None):
+        self.jobs.append(Job(words, min(seconds, self.left(1)), self.folder, environment))
+        return self.jobs[-1]
+
     def save(self):
-        self.result["targets"] = judge(self.result["layers"], self.result["workloads"])
+        self.result["targets"] = judge(
+            self.result["layers"], self.result["workloads"], self.result["first_calls"]
+        )
+        self.result["faults"] = faults(self.result)
         self.result["seconds"] = round(time.monotonic() - self.start)
         write_atomically(self.args.output, json.dumps(self.result, indent=1) + "\n")
 
-    def python(self, words, seconds):
-        """Gives the status, None for a process that was cut off, and both of its outputs."""
-        if seconds < SHORTEST_SECONDS:
-            return None, "", "there was no time left to start it"
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-            status, command = None, [sys.executable, *map(str, words)]
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
-            with (
-                child_process(command, cwd=ROOT, **streams) as process,
-                contextlib.suppress(subprocess.TimeoutExpired),
-            ):
-                status = process.wait(seconds)
-            return status, _text(out), _text(errors)
+    def run(self):
+        stages = (self.describe, self.test_and_compile, self.race_layers, self.time_stock, self.make_plans)
+        watchdog = threading.Timer(self.left(1) + GRACE_SECONDS, self.give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            for stage in (*stages, self.time_compiled, self.time_benchmark_mode):
+                print(
+                    f"{time.monotonic() - self.start:3.0f} s  {stage.__name__.replace('_', ' ')}",
+                    file=sys.stderr,
+                )
+                stage()
+                self.save()
+        finally:
+            watchdog.cancel()
+            self.stop_jobs()
+
+    def stop_jobs(self):
+        for job in self.jobs:
+            job.stop()
+
+    def give_up(self):
+        try:
+            self.stop_jobs()
+            self.result["failures"]["the check"] = {"failure": "it overran its limit", "output": ""}
+            self.save()
+            print(f"The check overran its limit. {self.args.output} has what it found.", file=sys.stderr)
+        finally:
+            os._exit(1)
 
     def describe(self):
+        seconds = min(60, self.left(1))
         with contextlib.closing(Worker()) as worker:
-            answer = worker.ask(Describe(), call_seconds=60, total_seconds=60)
+            answer = worker.ask(Describe(), call_seconds=seconds, total_seconds=seconds)
         if answer.failure or (answer.device == "cpu" and not self.args.rehearse):
             cause = answer.failure or "PyTorch sees no GPU"
             raise UncliffError(f"{cause}. `uncliff doctor` may say why; --rehearse runs on the CPU.")
-        self.device = answer.device
+        self.device, self.has_triton = answer.device, not answer.missing_gpu_kernels
         self.result |= {"framework": answer.machine.framework, "devices": answer.machine.devices}
-        self.result["triton"] = answer.missing_gpu_kernels or _triton_version()
+        tritons = (f"{each.name} {each.version}" for each in distributions() if "triton" in (each.name or ""))
+        self.result["triton"] = answer.missing_gpu_kernels or next(tritons, None)
+        self.result["processes_at_once"] = self.room
 
     @property
     def sizes(self):
         return ["--device", self.device, *(["--small"] if self.args.rehearse else [])]
 
-    def run_tests(self):
-        """Beside them, the benchmark's Triton kernels compile. Neither is timed."""
-        pytest, seconds = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"], self.left(TESTS_END)
-        suites = {"device": [*pytest, "tests/pytorch/gpu", "-k", "real_gpu"]}
-        compilations = []
-        if self.device.startswith("cuda"):
-            workers = max(1, min(8, usable_cpus() // 2))
-            suites["triton"] = [*pytest, "tests/pytorch/kernels/triton/on_device.py", "-n", workers]
-            compilations = [
-                ["-m", "benchmarks.gpu.layers", name, "--compile-only", *self.sizes]
-                for name in self.args.layers
-            ]
-        with ThreadPoolExecutor(len(suites) + 3) as pool:
-            end = time.monotonic() + seconds
-            outcomes = pool.map(
-                lambda words: self.python(words, end - time.monotonic()), [*suites.values(), *compilations]
-            )
-            for name, (status, out, errors) in zip(suites, list(outcomes), strict=False):
-                summary = out.strip().rpartition("\n")[2]
-                outcome = {0: "passed" if "passed" in summary else "skipped", None: "cut off"}.get(
-                    status, "failed"
-                )
-                self.result["tests"][name] = {
-                    "outcome": outcome,
-                    "summary": summary,
-                    "output": (out + errors)[-20_000:],
-                }
+    def test_and_compile(self):
+        """Makes the kernels' first calls beside the tests. So those are slower than alone, and the races start warm."""
+        seconds, half = self.left(TESTS_END), max(1, self.room // 2)
+        pytest = [
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            "-p",
+            "benchmarks.gpu.outcomes",
+        ]
+        suites = {"device": ["tests/pytorch/gpu", "-k", "real_gpu"]}
+        if self.has_triton and not self.device.startswith("mps"):
+            files = sorted((ROOT / "tests/pytorch/kernels/triton").glob("on_device*.py"))
+            suites["triton"] = [*files, *(["-n", half] if half > 1 else [])]
+        tests = {
+            name: self.job([*pytest, *words], seconds, {LOG_VARIABLE: "log"})
+            for name, words in suites.items()
+        }
+        # A search that ran beside other work must not be remembered.
+        own_caches = {"MIOPEN_USER_DB_PATH": "miopen", "MIOPEN_CUSTOM_CACHE_DIR": "miopen"}
+        calls = [
+            self.job(["-m", "benchmarks.gpu.first_calls", *names, *self.sizes], seconds, own_caches)
+            for place in range(half)
+            if (names := self.args.layers[place::half])
+        ]
+        for name, job in tests.items():
+            self.result["tests"][name] = _suite(job)
+        for place, job in enumerate(calls, 1):
+            self.collect(f"first calls {place}", job, self.result["first_calls"])
 
-    def run_layers(self):
+    def collect(self, name, job, rows):
+        if failure := job.finish():
+            self.result["failures"][name] = failure
+        rows += job.rows()
+
+    def race_layers(self):
         seconds = self.left(LAYERS_END)
         words = ["-m", "benchmarks.gpu.layers", *self.args.layers, "--seconds", seconds - 2, *self.sizes]
-        status, out, errors = self.python(words, seconds)
-        self.result["layers"] = [json.loads(line) for line in out.split("\n")[:-1] if line.startswith("{")]
-        self.result["layers_failure"] = errors[-2000:] if status else None
+        self.collect("layers", self.job(words, seconds), self.result["layers"])
 
-    def run_plans(self):
-        for place, name in enumerate(self.args.models):
-            share = MODELS[name] / sum(MODELS[each] for each in self.args.models[place:])
-            end = time.monotonic() + share * self.left(PLANS_END)
-            plan, report = self.folder / f"{name}.plan.json", self.folder / f"{name}.json"
-            arms = self.result["workloads"][name]
-            start = time.monotonic()
-            arms["stock"] = self.arm(self.script(name), self.left(PLANS_END))
-            # Besides its budget, the rest starts four processes, and may give the libraries half as long again.
-            budget = max(
-                SHORTEST_SECONDS, (end - time.monotonic() - 4 * min(time.monotonic() - start, 6)) / 1.5
-            )
-            run = ["run", "--no-confirm", "--steps", 5, "--budget", budget, "--plan", plan, "-o", report]
-            status, _, errors = self.python(
-                ["-m", "uncliff", *run, *self.script(name)], self.left(PLANS_END + 0.04)
-            )
-            if status == 0:
-                arms["uncliff"] = self.arm(
-                    ["-m", "uncliff", "apply", "--plan", plan, *self.script(name)], self.left(1)
-                )
-                arms["uncliff"]["report"] = json.loads(_without_paths(report.read_text(encoding="utf-8")))
-            else:
-                arms["uncliff"] = _failure(status, errors)
+    def script(self, name, *options):
+        return ["benchmarks/gpu/models.py", name, *self.sizes, *options]
+
+    def time_stock(self):
+        for place, (name, arms) in enumerate(self.result["workloads"].items()):
+            seconds = self.left(STOCK_END) * min(1, 3 / (len(self.args.models) - place))
+            arms["stock"] = self.job(self.script(name, "--new-size"), seconds).arm()
+
+    def make_plans(self):
+        """Leaves out the last models if the time is too short for all."""
+        names = [name for name, arms in self.result["workloads"].items() if "seconds" in arms["stock"]]
+        names = names[: max(1, int(self.left(PLANS_END) / SHORTEST_PLAN_SECONDS))]
+        for place, name in enumerate(names):
+            seconds = self.left(PLANS_END) * MODELS[name] / sum(MODELS[each] for each in names[place:])
+            # Besides its budget, this starts four processes, and may give the libraries half as long again.
+            budget, plan = max(5, (seconds - 24) / 1.5), self.folder / f"{name}.plan.json"
+            run = [
+                "run",
+                "--no-confirm",
+                "--steps",
+                5,
+                "--budget",
+                budget,
+                "--plan",
+                plan,
+                "-o",
+                "{job}/report.json",
+            ]
+            job = self.job(["-m", "uncliff", *run, *self.script(name)], self.left(PLANS_END))
+            if not (arm := job.finish()):
+                applied = ["-m", "uncliff", "apply", "--plan", plan, *self.script(name, "--new-size")]
+                arm = self.job(applied, self.left(PLANS_END + 0.05)).arm()
+                arm["report"] = json.loads(job.text("report.json"))
+            self.result["workloads"][name]["uncliff"] = arm
             self.save()
 
-    def run_peers(self):
-        """The slowest to start come last."""
-        for arm in ("cudnn.benchmark", "torch.compile"):
-            for name in self.args.models:
-                seconds = min(self.left(1), self.args.seconds / (12 if arm == "cudnn.benchmark" else 6))
-                self.result["workloads"][name][arm] = self.arm([*self.script(name), "--arm", arm], seconds)
-                self.save()
+    def time_compiled(self):
+        """Lets several arms compile at once, and then times each while the others wait."""
+        waiting = [(name, arm) for name in self.args.models for arm in COMPILED_ARMS]
+        waiting.sort(key=lambda each: each[0] != "decoder")  # The launch-bound model is what regions are for.
+        while waiting and (seconds := self.left(COMPILED_END)) > SHORTEST_SECONDS:
+            batch, waiting = waiting[: self.room], waiting[self.room :]
+            options = ("--new-size", "--turns", "{job}")
+            jobs = [self.job(self.script(name, "--arm", arm, *options), seconds) for name, arm in batch]
 
-    def script(self, name):
-        return ["benchmarks/gpu/models.py", name, *self.sizes]
+            def compiling(jobs=jobs):
+                return [job for job in jobs if job.is_running() and not (job.folder / "ready").exists()]
 
-    def arm(self, words, seconds):
-        status, out, errors = self.python(words, seconds)
-        return json.loads(out.strip().rpartition("\n")[2]) if status == 0 else _failure(status, errors)
+            while compiling() and self.left(COMPILED_END) > TIMING_SECONDS * len(jobs):
+                time.sleep(0.1)
+            late = compiling()
+            for job in late:
+                job.deadline = 0
+            timed = {job: job.arm() for job in late}
+            for job in jobs:
+                (job.folder / "go").touch()
+                while (
+                    job.is_running() and not (job.folder / "timed").exists() and self.left(COMPILED_END) > 0
+                ):
+                    time.sleep(0.05)
+            for job in jobs:  # A new size may compile again, so they meet it together.
+                (job.folder / "resize").touch()
+            for (name, arm), job in zip(batch, jobs, strict=True):
+                self.result["workloads"][name][arm] = timed.get(job) or job.arm()
+            self.save()
 
-
-def _failure(status, errors):
-    return {"failure": "cut off" if status is None else f"exit status {status}", "output": errors[-2000:]}
-
-
-def _text(file):
-    file.seek(0)
-    return _without_paths(file.read().decode(errors="replace"))
-
-
-def _without_paths(text):
-    for folder, name in ((ROOT, "."), (Path.home(), "~")):
-        text = text.replace(f"{folder}{os.sep}", f"{name}{os.sep}")
-    return text
-
-
-def _triton_version():
-    from importlib.metadata import distributions
-
-    return next(
-        (f"{each.name} {each.version}" for each in distributions() if "triton" in (each.name or "")), None
-    )
+    def time_benchmark_mode(self):
+        for name, arms in self.result["workloads"].items():
+            if name not in ("decoder", "bert"):  # They have no convolution.
+                words = self.script(name, "--arm", "cudnn.benchmark", "--new-size")
+                arms["cudnn.benchmark"] = self.job(words, self.args.seconds / 12).arm()
 
 
-def show(result):
-    print(f"\n{result['framework']} on {', '.join(result['devices'].values())}")
-    if result["rehearsal"]:
-        print("A rehearsal at small sizes: these figures say nothing of a GPU.")
-    for name, suite in result["tests"].items():
-        print(f"{name} tests {suite['outcome']}: {suite['summary']}")
-    print(f"\n| A step | {' | '.join(ARMS)} |\n{'|---' * (len(ARMS) + 1)}|")
-    for name, arms in result["workloads"].items():
-        stock = steady_seconds(arms.get("stock"))
-        cells = [
-            f"{duration(seconds)}{f', {times(stock / seconds)}' if stock and arm != 'stock' else ''}"
-            if (seconds := steady_seconds(arms.get(arm)))
-            else arms.get(arm, {}).get("failure", "not run")
-            for arm in ARMS
-        ]
-        print(f"| {name} | {' | '.join(cells)} |")
-    print()
-    for target in result["targets"]:
-        verdict = {True: "met", False: "missed", None: "not measured"}[target["met"]]
-        figure = f" (worst of {len(target['figures'])}: {target['worst']:.2f})" if target["figures"] else ""
-        print(f"{target['target']}: {verdict}{figure}")
+def _suite(job):
+    failure, rows = job.finish() or {}, job.rows("log")
+    counts = Counter(row["outcome"] for row in rows)
+    outcome = failure.get("failure", "passed" if counts["passed"] else "skipped")
+    return {
+        "outcome": "failed" if counts["failed"] or "output" in failure else outcome,
+        "summary": ", ".join(f"{count} {name}" for name, count in counts.items()) or "no test ended",
+        "failed": [row for row in rows if row["outcome"] == "failed"][:40],
+        "output": failure.get("output", ""),
+    }
 
 
 def main():
@@ -209,28 +310,24 @@ def main():
         args.output.is_file() and FORMAT.encode() in args.output.read_bytes()[:64]
     ):
         parser.error(f"{args.output} exists and is not a result of this check. Name another file with -o.")
-    with tempfile.TemporaryDirectory(prefix="uncliff-") as folder:
+    with tempfile.TemporaryDirectory(prefix="uncliff-", ignore_cleanup_errors=True) as folder:
+        # Empty caches, so that first calls cost what they do on a new machine.
+        for variable in (
+            "TRITON_CACHE_DIR",
+            "TORCHINDUCTOR_CACHE_DIR",
+            "MIOPEN_USER_DB_PATH",
+            "MIOPEN_CUSTOM_CACHE_DIR",
+        ):
+            os.environ[variable] = tempfile.mkdtemp(dir=folder)
         check = Check(args, Path(folder))
         try:
-            for stage in (
-                check.describe,
-                check.run_tests,
-                check.run_layers,
-                check.run_plans,
-                check.run_peers,
-            ):
-                print(
-                    f"{time.monotonic() - check.start:3.0f} s  {stage.__name__.replace('_', ' ')}",
-                    file=sys.stderr,
-                )
-                stage()
-                check.save()
+            check.run()
         except (UncliffError, WorkerLost) as error:
             print(error, file=sys.stderr)
             return 2
     show(check.result)
     print(f"\nWrote {args.output} in {check.result['seconds']} s.")
-    return int(any(suite["outcome"] == "failed" for suite in check.result["tests"].values()))
+    return int(bool(check.result["faults"]))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def race(request: RunRace, announce: Announce) -> Race:
         detail = f"the race needs {size(needed)}, and {size(free)} is free"
         return Race(problem, operator.call_seconds, [Entrant(STOCK, "out of memory", detail=detail)])
     entered = _entered(request)
-    outputs = (operator.outputs or _predicted_outputs(problem)) if entered else ()
+    outputs = (operator.outputs or predicted_outputs(problem)) if entered else ()
     if not outputs or not all(sizes.is_dense(output) for output in outputs if output):
         entered, outputs = [], ()
     if not entered and (not gpu or request.compiling):  # On a GPU, stock's own time is worth having.
@@ -110,7 +110,7 @@ def _as_in_the_script(operator: OperatorProfile, threads: int) -> None:
 def compile_kernels(operator: OperatorProfile) -> None:
     if operator.flags:
         use_flags(operator.flags)
-    operands, outputs = make_operands(operator), operator.outputs or _predicted_outputs(operator.problem)
+    operands, outputs = make_operands(operator), operator.outputs or predicted_outputs(operator.problem)
     for candidate, kernel in candidates_for(operator.problem):
         if candidate.compiles:
             with contextlib.suppress(Exception):  # The race will meet it again, and record it.
@@ -230,7 +230,7 @@ def _shows_one_pass_of_two(operator: OperatorProfile, problem: Problem) -> bool:
     return bool(problem.options.get("gradients")) and len({each.pass_ for each in operator.sites}) < 2
 
 
-def _predicted_outputs(problem: Problem) -> sizes.Operands:
+def predicted_outputs(problem: Problem) -> sizes.Operands:
     """Describes the outputs of a stock call that never finished. Meta tensors would get the strides wrong."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
