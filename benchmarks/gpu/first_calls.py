@@ -70,6 +70,7 @@ def _interpret_on_the_cpu():
 
     patch = pytest.MonkeyPatch()
     interpreter.mend_integers(patch)
+    interpreter.watch_addresses(patch)
     interpreter.skip_needless_work(patch)
     patch.setattr(kernels, "chip_of", lambda device: kernels.Chip("gfx1100", 1))
 

@@ -49,7 +49,9 @@ def _sums(name, small, more):
     if name == "batch-norm":
         library = "miopen" if torch.version.hip else "cudnn" if torch.version.cuda else "native"
         arguments = {"library": library}
-    passes = describe((shape[0] + more, *shape[1:]), DTYPE, **arguments)
+    # The CPU saves the statistics of float16 in another dtype than a GPU does.
+    dtype = DTYPE if torch.cuda.is_available() else "float32"
+    passes = describe((shape[0] + more, *shape[1:]), dtype, **arguments)
     return {key: each for key, each in passes.items() if _stock_has(each.operator)}
 
 
@@ -119,7 +121,7 @@ def race_layers(names, device, small, seconds):
         worker.start()
         waiting = [(name, each) for name in names for each in operators_of(name, device, small)]
         limits = worker.ask(
-            MeasureLimits(device, [DTYPE]), call_seconds=seconds, total_seconds=seconds
+            MeasureLimits(device, sorted({each.problem.dtype for _, each in waiting})), call_seconds=seconds, total_seconds=seconds
         ).limits
         for place, (name, operator) in enumerate(waiting):
             scheduler = RaceScheduler(

@@ -41,6 +41,20 @@ def test_a_huge_image_on_a_gpu_is_checked_at_its_far_corner(monkeypatch: pytest.
     assert cut >= 10
 
 
+def test_group_norm_on_a_large_image_is_checked_on_one_group(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(reference.sliced, "_MOST_RESULTS", 1)
+    input, gradient, weight = torch.randn(3, 6, 5, 4), torch.randn(3, 6, 5, 4), torch.randn(6)
+    sizes = {"N": 3, "C": 6, "HxW": 20, "group": 2}
+    forward = Case("native_group_norm", (input, weight, None), sizes | {"eps": 1e-5})
+    saved = (each.float() for each in forward.exact[1:])
+    options = sizes | {"output_mask": (True, True, False)}
+    for case in (forward, Case("native_group_norm_backward", (gradient, input, *saved, weight), options)):
+        measure = Reference(case.problem, case.operands)
+        assert reference.has_reference(case.problem) and measure.samples[0].values.numel() == 60
+        assert measure.error(case.exact) < 1e-9
+        assert measure.error((case.exact[0], case.exact[1] + 1, case.exact[2])) > 0.01
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_stock_is_near_the_rounding_error(dtype: torch.dtype) -> None:
     case = _product(dtype)

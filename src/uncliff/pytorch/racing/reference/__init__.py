@@ -22,6 +22,7 @@ from uncliff.operators.problem import (
 )
 from uncliff.pytorch.racing.reference import attention, sampling
 from uncliff.pytorch.racing.reference.convolution import convolution_samples
+from uncliff.pytorch.racing.reference.group_norm import has_small_groups, last_group_samples
 from uncliff.pytorch.racing.reference.recurrent import recurrent_samples
 from uncliff.pytorch.racing.reference.rms_norm import rms_norm_samples
 from uncliff.pytorch.racing.reference.sampling import (
@@ -44,7 +45,7 @@ SUMS_OF_PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS, ATTENTION, *_FUSED_ATTENTIO
 def has_reference(problem: Problem) -> bool:
     if problem.operator == ATTENTION:
         return attention.can_check(problem)
-    return problem.operator in (*SUMS_OF_PRODUCTS, DROPOUT_MASK) or fits_in_float64(problem)
+    return problem.operator in (*SUMS_OF_PRODUCTS, DROPOUT_MASK) or fits_in_float64(problem) or has_small_groups(problem)
 
 
 class Reference:
@@ -105,6 +106,8 @@ def _samples(problem: Problem, operands: OperandSequence) -> Samples:
         return rms_norm_samples(problem, operands)
     if problem.operator in _FUSED_ATTENTION:
         return attention.fused_attention_samples(problem, operands)
+    if has_small_groups(problem) and not fits_in_float64(problem):
+        return last_group_samples(problem, operands)
     return sliced_samples(problem, operands)
 
 
