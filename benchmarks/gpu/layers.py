@@ -121,7 +121,9 @@ def race_layers(names, device, small, seconds):
         worker.start()
         waiting = [(name, each) for name in names for each in operators_of(name, device, small)]
         limits = worker.ask(
-            MeasureLimits(device, sorted({each.problem.dtype for _, each in waiting})), call_seconds=seconds, total_seconds=seconds
+            MeasureLimits(device, sorted({each.problem.dtype for _, each in waiting})),
+            call_seconds=seconds,
+            total_seconds=seconds,
         ).limits
         for place, (name, operator) in enumerate(waiting):
             scheduler = RaceScheduler(

@@ -10,10 +10,10 @@ import pytest
 
 from benchmarks.gpu import check, layers, models
 from benchmarks.gpu.summary import show
+from benchmarks.gpu.targets import faults, judge
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.kernels import triton as kernels
 from uncliff.pytorch.racing.reference import has_reference
-from benchmarks.gpu.targets import faults, judge
 
 
 def row(layer, stock, *, depthwise=False, pass_="forward", **seconds):
@@ -63,7 +63,9 @@ def test_only_what_failed_or_was_wrong_is_a_fault(capsys):
     result = {
         "tests": {"triton": {"outcome": "cut off", "summary": "3 passed"}},
         "failures": {"layers": {"failure": "cut off"}},
-        "first_calls": [call | {"cold": {"first_seconds": 3}, "new_size": {"first_seconds": 1, "compilations": 2}}],
+        "first_calls": [
+            call | {"cold": {"first_seconds": 3}, "new_size": {"first_seconds": 1, "compilations": 2}}
+        ],
         "layers": [row("a", 2.0, tile=1.0, wrong=0.1)],
         "workloads": {"model": arms},
     }
@@ -91,7 +93,9 @@ def test_a_process_is_cut_off_at_the_limit_and_keeps_what_it_printed(tmp_path, m
 
 def test_a_stage_that_hangs_ends_the_check_with_its_results_saved(tmp_path):
     hang = "check.GRACE_SECONDS = 0; check.Check.describe = lambda self: time.sleep(600); check.main()"
-    script = f"import sys, time; sys.path.insert(0, {str(check.ROOT)!r}); from benchmarks.gpu import check; {hang}"
+    script = (
+        f"import sys, time; sys.path.insert(0, {str(check.ROOT)!r}); from benchmarks.gpu import check; {hang}"
+    )
     words = [sys.executable, "-c", script, "--seconds", "0.1", "-o", str(tmp_path / "result.json")]
     assert subprocess.run(words, capture_output=True, timeout=120).returncode == 1
     assert json.loads((tmp_path / "result.json").read_text())["faults"] == ["the check: it overran its limit"]
@@ -102,7 +106,11 @@ def test_each_layer_can_be_raced_on_a_triton_kernel_at_two_sizes(name, monkeypat
     monkeypatch.setattr(kernels, "chip_of", lambda device: kernels.Chip("gfx1100", 48))
     ours = [each for each in all_candidates().values() if each.name.startswith("triton-")]
     for usual, other in zip(*(layers.REPORTED[name](False, more).values() for more in (0, 1)), strict=True):
-        raced = [each for each in ours if each.serves(usual.operator) and each.build(usual) and each.promising(usual)]
+        raced = [
+            each
+            for each in ours
+            if each.serves(usual.operator) and each.build(usual) and each.promising(usual)
+        ]
         assert usual != other and has_reference(usual) and any(each.build(other) for each in raced)
 
 
@@ -110,4 +118,8 @@ def test_each_layer_can_be_raced_on_a_triton_kernel_at_two_sizes(name, monkeypat
 def test_a_model_reports_its_steps_and_a_new_size(name, capsys):
     models.measure(Namespace(model=name, arm="stock", small=True, device="cpu", turns=None, new_size=True))
     steps, resized = map(json.loads, capsys.readouterr().out.splitlines())
-    assert len(steps["values"]) == 6 and all(0 < each < 10 for each in steps["values"]) and resized["new_size_seconds"]
+    assert (
+        len(steps["values"]) == 6
+        and all(0 < each < 10 for each in steps["values"])
+        and resized["new_size_seconds"]
+    )

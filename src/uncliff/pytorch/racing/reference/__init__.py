@@ -45,7 +45,11 @@ SUMS_OF_PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS, ATTENTION, *_FUSED_ATTENTIO
 def has_reference(problem: Problem) -> bool:
     if problem.operator == ATTENTION:
         return attention.can_check(problem)
-    return problem.operator in (*SUMS_OF_PRODUCTS, DROPOUT_MASK) or fits_in_float64(problem) or has_small_groups(problem)
+    return (
+        problem.operator in (*SUMS_OF_PRODUCTS, DROPOUT_MASK)
+        or fits_in_float64(problem)
+        or has_small_groups(problem)
+    )
 
 
 class Reference:
