@@ -204,8 +204,16 @@ def compile_call(call: Call, chip: Chip) -> list[Assembly]:
             for function, _, _ in first
             for each in function.device_caches[chip.architecture][0].values()
         }
-        constants = {key: arguments[-1] for _, key, arguments in first}
+        constants = {key: _plain(arguments[-1]) for _, key, arguments in first}
         return [_read(compiled[key], each, chip) for key, each in constants.items()]
+
+
+def _plain(constants):
+    """Undoes the marking of constants for the compiler."""
+    value = constants.value if isinstance(constants, tl.constexpr) else constants
+    if not isinstance(value, tuple):
+        return value
+    return value._make(map(_plain, value)) if hasattr(value, "_make") else tuple(map(_plain, value))
 
 
 def _described(launch) -> list[object]:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 import psutil
 
 from uncliff.model.evidence import Evidence
-from uncliff.operators.problem import CONVOLUTIONS
+from uncliff.operators.lookup import family_of
+from uncliff.operators.problem import ATTENTION, CONVOLUTIONS, MATRIX_PRODUCTS
 from uncliff.race.protocol import CompileKernels
 from uncliff.race.scheduler import NEGLIGIBLE_SHARE, by_possible_saving
 from uncliff.race.worker import Worker, WorkerLost
@@ -20,6 +21,12 @@ from uncliff.system.cpu import usable_cpus
 _MOST_WORKERS = 8
 _WORKER_BYTES = 3 * 2**30
 _SHORTEST_SECONDS = 10.0  # A worker takes half of these to start.
+_NORMS = ("batch normalisation", "group normalisation", "RMS normalisation")
+
+
+def _has_triton_kernels(operator: str) -> bool:
+    """Leaves out the gradients of indexing and interpolation, whose few kernels serve every layer."""
+    return operator in (*CONVOLUTIONS, *MATRIX_PRODUCTS, ATTENTION) or family_of(operator).title in _NORMS
 
 
 def compile_ahead(evidence: Evidence, new_worker: Callable[[dict[str, str]], Worker], seconds: float) -> None:
@@ -29,7 +36,7 @@ def compile_ahead(evidence: Evidence, new_worker: Callable[[dict[str, str]], Wor
         group.leader
         for saving, group in by_possible_saving(profile, evidence.limits)
         if saving > NEGLIGIBLE_SHARE * profile.step.seconds
-        and group.leader.problem.operator in CONVOLUTIONS
+        and _has_triton_kernels(group.leader.problem.operator)
         and group.leader.problem.device_type == "cuda"
     )
     room = psutil.virtual_memory().available // _WORKER_BYTES
