@@ -119,7 +119,7 @@ static void read_group_filters(const PlanarJob *job, i64 group, float *filters) 
     const Block block = block_of(weights, job->weight_rows, writes, job->weight_columns, job->depth);
     float *biases = filters + writes * job->filter_stride;
     gather(filters, job->filter_stride, &block);
-    const float *scale = job->call->tensors[SCALE];
+    const float *scale = job->call->tensors[CHANNEL_SCALE];
     for (i64 row = 0; scale && row < writes; row++)
         scale_vectors(filters + row * job->filter_stride, scale[group * writes + row], job->depth);
     if (!job->call->tensors[BIAS]) {

@@ -37,7 +37,7 @@ static i64 panel_width(const MappingJob *job, i64 panel) {
 static void transform_taps(const MappingJob *job, float *to, i64 panel, i64 block, char *workspace) {
     const i64 count = lesser(LANES, job->plan.source.channels - block * LANES), step = job->weight_point_step;
     const i64 columns = panel_channels(&job->plan, panel), width = panel_width(job, panel);
-    const float *scale = job->call->tensors[SCALE];
+    const float *scale = job->call->tensors[CHANNEL_SCALE];
     float *rows = (float *)(workspace + job->taps_at);
     WeightRows weights;
     locate_weights(&weights, job->layer, job->call, block * LANES, count, panel, columns);

@@ -49,7 +49,7 @@ KERNEL(contract)(const Contraction *problem, const Call *call) {
     double columns = (double)index_size(&problem->columns), depth = (double)index_size(&problem->depth);
     if (batch * rows * columns == 0) return 0;
     const i64 threads = threads_for(batch * (rows + 4) * columns * (depth + 4), call);
-    const Work work = work_of(problem, call->tensors, call->tensors[SCALE], threads);
+    const Work work = work_of(problem, call->tensors, call->tensors[CHANNEL_SCALE], threads);
     if (!streams(&work)) return contract_blocked(&work, call);
     if (threads * PRODUCT_WORKSPACE_BYTES > call->workspace_bytes) return threads * PRODUCT_WORKSPACE_BYTES;
     run_tasks(stream_shares, &(StreamedJob){work, call->workspace}, threads, threads);

@@ -9,7 +9,7 @@
  * result itself. UNACTIVATED receives what goes into the activation, for a backward pass. */
 enum { LEFT, RIGHT, RESULT, ADDEND, OTHER, UNACTIVATED, PRODUCT_TENSORS };
 /* A convolution may also have a contiguous float32 factor for the weights of each channel that it makes. */
-enum { SCALE = PRODUCT_TENSORS, CONVOLUTION_TENSORS };
+enum { CHANNEL_SCALE = PRODUCT_TENSORS, CONVOLUTION_TENSORS };
 
 enum { IDENTITY, RELU, LEAKY_RELU, GELU, GELU_BY_TANH, SILU, SIGMOID, TANH, RELU6, HARDSWISH };
 
