@@ -23,6 +23,8 @@ from uncliff.pytorch.kernels.triton.chips import has_target
 from uncliff.pytorch.kernels.triton.device.products import THREADS_FOLLOW_FIRST_AXIS
 
 FAMILIES = (
+    "attention",
+    "matmul",
     "convolution",
     "sums",
 )  # fmt: skip

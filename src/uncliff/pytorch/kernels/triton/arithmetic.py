@@ -27,13 +27,24 @@ def convolutions_use_tf32() -> bool:
     return bool(cudnn.allow_tf32 if convolutions is None else convolutions.fp32_precision == "tf32")
 
 
+def products_use_tf32() -> bool:
+    """Tells whether cuBLAS may use TF32 for a matrix product now."""
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
 def has_tf32(chip: Chip, dtype: str) -> bool:
     """Tells whether TF32 may serve. PyTorch's flag is cuDNN's and on by default, so on AMD it is no consent."""
     return dtype == "float32" and chip.family in ("ampere", "hopper")
 
 
-def usual_arithmetic(chip: Chip, dtype: str) -> Arithmetic:
-    if has_tf32(chip, dtype) and convolutions_use_tf32():
+def usual_arithmetic(
+    chip: Chip, dtype: str, uses_tf32: Callable[[], bool] = convolutions_use_tf32
+) -> Arithmetic:
+    if has_tf32(chip, dtype) and uses_tf32():
         return "tf32"
     if dtype == "float16" and chip.flushes_half_subnormals:
         return "lifted"
@@ -45,15 +56,20 @@ def tile_family(chip: Chip, dtype: str, arithmetic: Arithmetic) -> ChipKind:
     return chip.family if on_matrix_cores else "plain"
 
 
-def product_for(chip: Chip, dtype: str, launch_with: Callable[[Arithmetic], DeviceProduct]) -> DeviceProduct:
+def product_for(
+    chip: Chip,
+    dtype: str,
+    launch_with: Callable[[Arithmetic], DeviceProduct],
+    uses_tf32: Callable[[], bool] = convolutions_use_tf32,
+) -> DeviceProduct:
     """Chooses the launches of a product.
 
     They take two more tensors, the factors' largest magnitudes, where lifting needs them.
     """
-    usual = usual_arithmetic(chip, dtype)
+    usual = usual_arithmetic(chip, dtype, uses_tf32)
     if has_tf32(chip, dtype):
         fast, exact = launch_with("tf32"), launch_with("native")
-        return lambda *tensors: (fast if convolutions_use_tf32() else exact)(*tensors, None, None)
+        return lambda *tensors: (fast if uses_tf32() else exact)(*tensors, None, None)
     launch = launch_with(usual)
     if usual != "lifted":
         return lambda *tensors: launch(*tensors, None, None)
