@@ -114,7 +114,7 @@ def compile_kernels(operator: OperatorProfile) -> None:
     for candidate, kernel in candidates_for(operator.problem):
         if candidate.compiles:
             with contextlib.suppress(Exception):  # The race will meet it again, and record it.
-                substitute(kernel, outputs)(*operands)
+                with_backward(operator.problem, substitute(kernel, outputs))(*operands)
 
 
 def _load(problem: Problem) -> bool:
