@@ -205,51 +205,55 @@ def test_a_long_search_at_one_size_is_only_a_cost_of_starting(tmp_path):
 
 
 LANGUAGE_MODEL = """
+    def normed(x):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.qkv = nn.LayerNorm(8), nn.Linear(8, 24)
-            self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+            self.q, self.k, self.v, self.out, self.gate, self.up, self.down = (nn.Linear(8, 8) for _ in range(7))
 
         def forward(self, x, cache):
-            query, *new = self.qkv(self.norm(x)).view(1, 1, 6, 4).transpose(1, 2).chunk(3, 1)
+            query, *new = (each(normed(x)).view(1, 2, 1, 4) for each in (self.q, self.k, self.v))
             cache = [torch.cat(pair, 2) for pair in zip(cache, new)]
-            x = x + nn.functional.scaled_dot_product_attention(query, *cache).transpose(1, 2).flatten(2)
-            return x + self.mlp(x), cache
+            x = x + self.out(nn.functional.scaled_dot_product_attention(query, *cache).view(1, 8))
+            y = normed(x)
+            return x + self.down(nn.functional.silu(self.gate(y)) * self.up(y)), cache
 
     class Decoder(nn.Module):
         def __init__(self):
             super().__init__()
-            self.blocks = nn.ModuleList(Block() for _ in range(3))
+            self.blocks = nn.ModuleList(Block() for _ in range(2))
 
         def forward(self, x, caches):
-            for place, block in enumerate(self.blocks):
-                x, caches[place] = block(x, caches[place])
-            return x.tanh()
+            grown = []
+            for block, cache in zip(self.blocks, caches):
+                x, cache = block(x, cache)
+                grown.append(cache)
+            return normed(x), grown
 
-    model, x = Decoder().eval(), torch.randn(1, 1, 8)
-    caches = [[torch.randn(1, 2, 4, 4)] * 2 for _ in model.blocks]
+    model, x = Decoder().eval(), torch.randn(1, 8)
+    caches = [[torch.randn(1, 2, 4, 4) for _ in "kv"] for _ in model.blocks]
     with torch.no_grad():
-        for token in range(16):
-            x = model(x, caches)
+        for token in range(int(sys.argv[-1]) if sys.argv[1:] else 24):
+            x, caches = model(x, caches)
+    print("share:", time.perf_counter() / (card.launches * card.model.launch_seconds))
+    print("output:", *x[0].tolist())
 """
+SLOW_HOST = Model(launch_seconds=12e-5, wait_seconds=30e-5)  # Each layer stands for ten.
 
 
 def test_a_launch_bound_decoder(tmp_path):
-    job = Job(tmp_path, Model(), LANGUAGE_MODEL).run()
-    assert job.warnings == {"launch-bound"} and not job.fixes
-    assert "stays on stock" not in job.notes  # Its growing cache is no obstacle to a fix.
+    job = Job(tmp_path, SLOW_HOST, LANGUAGE_MODEL).run()
+    stock = job.printed("output")
+    assert "launch-bound" in job.warnings and not job.fixes and not job.notes
+    assert {each["strategy"] for each in job.plan["regions"]} == {"graph"} and job.gain > 2
+    assert job.command("apply", "job.py").printed("output") == pytest.approx(stock, abs=1e-5)
 
 
 def test_auto_does_not_slow_decoding(tmp_path):
-    model = Model(launch_seconds=12e-5, wait_seconds=30e-5)  # Each layer stands for ten.
-    script = LANGUAGE_MODEL.replace("range(16)", "range(900)").replace(
-        "cat(pair, 2)", "cat(pair, 2)[:, :, -200:]"
-    )
-    script += """
-    print("share:", time.perf_counter() / (card.launches * card.model.launch_seconds))
-    """
-    assert Job(tmp_path, model, script).command("apply", "--auto", "job.py").printed("share")[0] < 1.02
+    job = Job(tmp_path, SLOW_HOST, LANGUAGE_MODEL).command("apply", "--auto", "job.py", "300")
+    assert job.printed("share")[0] < 1.02
 
 
 def test_auto_finds_the_cliff_and_keeps_its_winner(tmp_path):

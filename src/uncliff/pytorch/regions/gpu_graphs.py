@@ -1,18 +1,24 @@
 """Builds the `graph` strategy's graphs as HIP or CUDA graphs, which launch all of a call's kernels at once.
 
 A recording reads and writes fixed addresses. So there is one for each set of weights and sizes, the other inputs
-are copied in, and the results are copied out, where the next replay cannot change them.
+are copied in, and the results are copied out, where the next replay cannot change them. Where a size keeps
+changing, as a key-value cache's does, the pieces between the operators that depend on it are recorded instead.
 """
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_leaves
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.devices.gpus import GpuRuntime, gpu_of, is_capturing
@@ -20,6 +26,8 @@ from uncliff.pytorch.regions.strategy import Boxed, Declined, build_eager
 
 _MOST_RECORDINGS = 256  # Each keeps the memory of its call.
 _MOST_WAITING = 4096
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_FEWEST_KERNELS = 4  # Of a piece. Its copies in and out are launches too.
 
 
 def build(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -28,7 +36,71 @@ def build(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
     gpu = gpu_of(min(devices)) if len(devices) == 1 else None
     if gpu is None or not gpu.has_graphs:  # A replay would skip work on the host, and misread its tensors.
         raise Declined("its tensors are not all on one GPU that has graphs")
-    return _Recordings(gpu, build_eager(graph, example_inputs))
+    return _WholeOrPieces(gpu, graph, _Recordings(gpu, build_eager(graph, example_inputs)))
+
+
+class _WholeOrPieces:
+    """Runs the whole graph's recordings, until a size changes on which little of the graph depends."""
+
+    def __init__(self, gpu: GpuRuntime, graph: GraphModule, whole: Boxed) -> None:
+        self._gpu, self._graph, self._run = gpu, graph, whole
+        inputs = (node for node in graph.graph.nodes if node.op == "placeholder")
+        self._symbols = {
+            place: _symbols_of(node)
+            for place, node in enumerate(inputs)
+            if isinstance(node.meta.get("val"), torch.SymInt)
+        }
+        self._constant: dict[int, int] | None = None  # The sizes that have not changed, by their place.
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if (constant := self._constant) is None:
+            self._constant = {place: inputs[place] for place in self._symbols}
+        elif any(inputs[place] != size for place, size in constant.items()):
+            self._constant = constant = {
+                place: size for place, size in constant.items() if inputs[place] == size
+            }
+            changing = {it for place, own in self._symbols.items() if place not in constant for it in own}
+            self._run = _in_pieces(self._gpu, self._graph, changing) or self._run
+        return self._run(inputs)
+
+
+def _in_pieces(gpu: GpuRuntime, whole: GraphModule, changing: set[Any]) -> Boxed | None:
+    """Records each run of operators that the changing sizes do not touch. Gives None if those are too few."""
+    graph = Graph()
+    graph.output(graph.graph_copy(whole.graph, {}))
+    pieces: dict[Node, int] = {}  # The odd ones are touched.
+    kernels, number = Counter[int](), 0
+    for node in (each for each in graph.nodes if each.op == "call_function"):
+        if node.target is operator.getitem and node.args[0] in pieces:
+            pieces[node] = pieces[node.args[0]]
+            continue
+        touched = any(changing & _symbols_of(each) for each in (node, *node.all_input_nodes))
+        pieces[node] = number = number + (number % 2 != touched)
+        kernels[number] += isinstance(node.meta.get("val"), Tensor | tuple) and not getattr(
+            node.target, "is_view", 0
+        )
+    recorded = [each for each, count in kernels.items() if each % 2 == 0 and count >= _FEWEST_KERNELS]
+    if 2 * sum(kernels[each] for each in recorded) < kernels.total():
+        return None
+    module = GraphModule(whole, graph)
+    split = split_module(module, module, lambda node: pieces.get(node, 0), keep_original_order=True)
+    for name in (f"submod_{each}" for each in recorded):
+        piece = getattr(split, name)
+        delattr(split, name)
+        setattr(split, name, _recorded(gpu, piece))
+    return build_eager(split, ())
+
+
+def _recorded(gpu: GpuRuntime, piece: GraphModule) -> Callable[..., Any]:
+    is_single = isinstance(next(reversed(piece.graph.nodes)).args[0], Node)
+    forward = piece.forward
+    recordings = _Recordings(gpu, lambda inputs: [forward(*inputs)] if is_single else forward(*inputs) or ())
+    return lambda *inputs: recordings(list(inputs))[0] if is_single else recordings(list(inputs))
+
+
+def _symbols_of(node: Node) -> set[Any]:
+    values = tree_leaves(node.meta.get("val"))
+    return {it for each in values if isinstance(each, _SYMBOLIC) for it in free_symbols(each)}
 
 
 class _Recordings:
@@ -111,8 +183,8 @@ def _key_of(value: Any) -> Hashable:
 
 def _stream_of(inputs: list[Any]) -> Hashable:
     """Names the current stream. Replays on two streams could overlap, so they share no recording."""
-    device = next(each.device for each in inputs if isinstance(each, Tensor))
-    return device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream
+    device = next((each.device for each in inputs if isinstance(each, Tensor)), None)
+    return device is not None and device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream
 
 
 def _storage_of(tensor: Tensor) -> int:

@@ -13,6 +13,7 @@ from uncliff.model.evidence import Evidence
 from uncliff.model.plan import ModuleStrategy, Region
 from uncliff.model.trials import ModuleTrial
 from uncliff.model.units import duration
+from uncliff.process.import_hooks import is_installed
 from uncliff.run.planning.region_choice import (
     Choice,
     ModuleCalls,
@@ -27,6 +28,7 @@ _RUNS = 3  # That trace: the race, the proof, and its checks or a second round.
 _USUAL_TRACING_SECONDS = 8.0  # In each, however little time is left.
 _INDUCTOR_SECONDS, _INDUCTOR_FACTOR = 30.0, 8.0  # To start with an empty cache, and times the tracing.
 _LEAST_SPEEDUP = 1.05
+_LAUNCH_SECONDS, _LEAST_IDLE_SHARE = 1e-5, 0.1
 _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
 
 
@@ -47,15 +49,18 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     if not chosen or confirmer.has_mixed_ranks:  # Ranks that rounded differently would drift apart.
         return
     tracing = tracing_seconds(chosen)
-    strategies: list[ModuleStrategy] = ["graph" if evidence.profile.on_gpu else "replay"]
+    strategies = _quick_strategies(evidence)
     compiling = _INDUCTOR_SECONDS + _INDUCTOR_FACTOR * tracing
-    if (lacking := compiling + 2 * _RUNS * tracing - spare) <= 0:
+    can_compile = "cuda" not in evidence.plan.machine.devices or is_installed("triton")
+    if can_compile and (lacking := compiling + 2 * _RUNS * tracing - spare) <= 0:
         strategies.append("compile")
-    else:
+    elif can_compile:
         evidence.notes.append(
             f"Inductor was not tried on the model's regions: it would take about {duration(compiling)}. "
             f"--budget {_budget_for(confirmer, lacking)} tries it."
         )
+    if not strategies:
+        return
     modules = {each.called.call: each for choice in chosen for each in choice.with_fallbacks()}
     rivals = [
         _region(each, strategy, each.tracing_seconds + (compiling if strategy == "compile" else 0))
@@ -78,6 +83,18 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
         if (won.call, won.strategy) == (region.call, region.strategy)
     ]
     evidence.plan = replace(plan, regions=[*plan.regions, *regions])
+
+
+def _quick_strategies(evidence: Evidence) -> list[ModuleStrategy]:
+    """Lists the strategies that need no compiler. A graph saves only the time in which its GPU would be idle."""
+    step, expected = evidence.profile.step, evidence.expected_step_seconds()
+    if not evidence.profile.on_gpu:
+        return ["replay"]
+    if step.gpu_busy_seconds is None:
+        return ["graph"]
+    # Faster kernels leave the GPU idle, once the host's launches take longer than they do.
+    idle = max(step.seconds - step.gpu_busy_seconds, _LAUNCH_SECONDS * (step.gpu_launches or 0) - expected)
+    return ["graph"] if idle > _LEAST_IDLE_SHARE * expected else []
 
 
 def _budget_for(confirmer: Confirmer, lacking_seconds: float) -> int:

@@ -33,6 +33,7 @@ from uncliff.system.usage import Usage
 _START_SECONDS = 5.0  # To import PyTorch and start the card.
 _REAL_SECONDS = 120
 _PRELOADED = "pytorch.framework pytorch.capture.session pytorch.racing.serve pytorch.policies.auto run.job"
+_PRELOADED += " pytorch.regions.lowering pytorch.regions.gpu_graphs pytorch.regions.trials"
 
 
 class _Ticker:
@@ -89,7 +90,8 @@ def preload():
     sys.modules["triton"] = None
     for name in _PRELOADED.split():
         importlib.import_module(f"uncliff.{name}")
-    importlib.import_module("torch._dynamo")  # Every optimizer does.
+    for name in ("_dynamo", "_functorch.aot_autograd", "_inductor.decomposition"):  # For optimizers and regions.
+        importlib.import_module(f"torch.{name}")
     all_candidates()
     _for_life.enter_context(kernels.intercepted())
     gc.freeze()

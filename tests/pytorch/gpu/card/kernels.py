@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from tests.pytorch.gpu.card.device import SCALE, Card
 from uncliff.pytorch.hooks.overriding import can_hook
@@ -55,7 +56,11 @@ def intercepted():
 def install(patch):
     """Makes PyTorch name the library that a ROCm build would."""
 
+    own = _C._select_conv_backend
+
     def library(*args, **kwargs):
+        if any(isinstance(each, FakeTensor) for each in (*args, *kwargs.values())):
+            return own(*args, **kwargs)
         return SimpleNamespace(name="Miopen" if _C._get_cudnn_enabled() else "Slow2d")
 
     patch.setattr(_C, "_select_conv_backend", library)
