@@ -123,6 +123,19 @@ Topic = Literal[
     "no distributed",
     "runtime crashed",
     "kernel too large",
+    "prompts",  # How many of ComfyUI's were timed.
+    "slower later",  # The seconds of a sampler's step in a prompt, and in a later one with the same steps.
+    "same work",  # The writer says that those prompts were alike.
+    "spilled",  # Gigabytes that Windows keeps in the host's memory for a full GPU.
+    "peak memory",  # The allocator's, in MiB.
+    "no cache room",
+    "capture failed",
+    "collective timeout",
+    "profiler hung",
+    "loader memory",
+    "no Triton",
+    "no provider",
+    "fused kernels absent",
 ]
 
 

@@ -55,8 +55,13 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
             ),
             f"estimate, not measured: the GPU has room for {times(issuing / busy)} the batch in the same time",
         ],
-        fix=LAUNCH_FIX,
+        fix=_graphs_in_plan(evidence) or LAUNCH_FIX,
     )
+
+
+def _graphs_in_plan(evidence: Evidence) -> str | None:
+    speedups = [each.speedup for each in evidence.plan.module_regions if each.strategy == "graph"]
+    return f"GPU graphs, up to {times(max(speedups))} on a module" if speedups else None
 
 
 def _launch_bound_without_profiler(profile: Profile) -> Iterator[Finding]:

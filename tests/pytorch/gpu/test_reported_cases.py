@@ -247,6 +247,7 @@ def test_a_launch_bound_decoder(tmp_path):
     job = Job(tmp_path, SLOW_HOST, LANGUAGE_MODEL).run()
     stock = job.printed("output")
     assert "launch-bound" in job.warnings and not job.fixes and not job.notes
+    assert "reduce-overhead" not in job.output  # The plan has made that advice needless.
     assert {each["strategy"] for each in job.plan["regions"]} == {"graph"} and job.gain > 2
     assert job.command("apply", "job.py").printed("output") == pytest.approx(stock, abs=1e-5)
 

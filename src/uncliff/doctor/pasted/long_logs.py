@@ -38,7 +38,7 @@ _LISTING_WORDS = """
 agent marketing gfx hsa pytorch tensorflow torch available availabledevices lnksta lnkcap controller sclk mhz smi
 bandwidth docker podman kfd groups uname microsoft dkms pro rocm hipconfig platform radeon instinct geforce unset
 mps throughput microbenchmark dtype batch elapsed nan dataloader nccldevkernel ncclkernel hiplaunchkernel self
-cudalaunchkernel naive lsmod status unmet sys aten offloaded
+cudalaunchkernel naive lsmod status unmet sys aten offloaded dedicated peak
 """
 
 

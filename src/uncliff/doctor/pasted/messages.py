@@ -354,6 +354,12 @@ MESSAGES = (
         "oom alloc",
         r"OOM when allocating tensor with shape.{0,200}?GPU|(?:HIP|CU)BLAS_STATUS_ALLOC_FAILED when",
     ),
+    _M(
+        "no cache room",
+        "blocks kv",
+        r"No available memory for the cache blocks|KV cache is needed, which is larger than the available"
+        r"|is larger than the maximum number of tokens that can be stored in KV cache",
+    ),
     _M("tiled retry", "tiled", r"Ran out of memory when regular VAE (?:de|en)coding"),
     _M("mapping failed", "svm", r"SVM mapping failed, exceeds resident system memory limit"),
     _M("partly loaded", "partially", r"loaded partially; .{0,80}? (\d{4,6})\.\d\d MB offloaded"),
@@ -399,6 +405,37 @@ MESSAGES = (
         "shared",
         r"(?:OutOfResources|Error|!!!):? (?:out of resource: )?shared memory, Required: (\d{1,9})",
     ),
+    _M(
+        "capture failed",
+        "capturing capture",
+        r"(?:HIP|CUDA) error: operation (?:not permitted when stream is capturing"
+        r"|failed due to a previous error during capture)",
+    ),
+    _M(
+        "collective timeout",
+        "watchdog",
+        r"Watchdog caught collective operation timeout: WorkNCCL\((?:SeqNum=(\d{1,12}),)?",
+    ),
+    _M(
+        "profiler hung",
+        "interposition",
+        r"queue_interposition\.cpp:\d{1,5}\] Async signal handler still waiting",
+    ),
+    _M(
+        "loader memory",
+        "shm shared",
+        r"might be caused by insufficient shared memory \(shm\)|dataloader's workers are out of shared memory"
+        r"|unable to (?:write to file|allocate shared memory\(shm\) for file) </torch_",
+    ),
+    _M("no Triton", "triton", r"Cannot find a working triton installation"),
+    _M(
+        "no provider",
+        "provider",
+        r"Specified provider '(ROCM|MIGraphX|CUDA)ExecutionProvider' is not in available provider names\. ?"
+        r"Available providers: '(?:AzureExecutionProvider, )?CPUExecutionProvider'",
+    ),
+    _M("script device", "supported", r"FP16 is not supported on CPU; using FP32 instead", "cpu"),
+    _M("fused kernels absent", "fast", r"The fast path is not available because one? of"),
     _M("sliced attention", "quadratic", r"Using sub quadratic optimization for attention"),
     _M("MIOpen off", "cudnn", r"Set: torch\.backends\.cudnn\.enabled = False"),
 )

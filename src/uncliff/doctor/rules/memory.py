@@ -9,8 +9,10 @@ from uncliff.doctor.rules import setup_check
 from uncliff.doctor.rules.selection import working_gpus
 from uncliff.model.facts import Facts
 from uncliff.model.report import Finding
+from uncliff.model.units import duration
 from uncliff.rules.rule import GITHUB, PYTORCH_ISSUES, ROCM_ISSUES, Rule
 
+_COMFYUI = f"{GITHUB}/Comfy-Org/ComfyUI/issues"
 _GIGABYTES = {"GiB": 1.0, "MiB": 2.0**-10, "KiB": 2.0**-20, "bytes": 2.0**-30}
 _AMOUNT = r"(\d{1,9}(?:\.\d{1,3})?) ([GMK]iB|bytes)"
 # In the message of PyTorch's allocator, now and before 2.1.
@@ -45,6 +47,17 @@ APU_MEMORY_LIMIT = Rule(
         f"{GITHUB}/ROCm/TheRock/issues/1054",
         f"{PYTORCH_ISSUES}/107605",
     ),
+)
+
+MEMORY_SPILL = Rule(
+    code="memory-spill",
+    explanation="The GPU's own memory is full, and the driver keeps the rest in the host's, across PCIe. The job "
+    "gets no error, and runs several times slower. ComfyUI can come to this in its second prompt, with memory that "
+    "the first left behind.",
+    applies_to="Windows and WSL; ComfyUI on any system.",
+    fix="Use a smaller batch or picture, and close the GPU's other programs. In ComfyUI, try `--reserve-vram 2` or "
+    "`--disable-smart-memory`, or free its memory between prompts.",
+    sources=(f"{_COMFYUI}/9922", f"{_COMFYUI}/12672", f"{_COMFYUI}/14475"),
 )
 
 
@@ -97,6 +110,35 @@ def _cause(message: str) -> tuple[str, str | None]:
             fix,
         )
     return f"{asked}, with {used:.3g} of its {total:.3g} GiB in use.", None
+
+
+@setup_check
+def spill(facts: Facts) -> Iterator[Finding]:
+    gpus = working_gpus(facts)
+    peak, offered = facts.number("peak memory") or 0, facts.number("offered memory") or 0
+    has_own_memory = not any(gpu.integrated for gpu in gpus)
+    slowdown = ""
+    if steps := re.fullmatch(r"(\d+\.\d+) (\d+\.\d+)", facts.value("slower later") or ""):
+        fast, slow = (duration(float(each)) for each in steps.groups())
+        slowdown = f"A sampler's step took {fast}, and {slow} in the next prompt."
+    evidence = facts.evidence("slower later", "same work")
+    if has_own_memory and (spilled := facts.value("spilled")):
+        message = f"The GPU's memory is full, and {spilled} GB more are in the host's. {slowdown}"
+        yield MEMORY_SPILL.finding(message.strip(), facts.evidence("spilled") + evidence)
+    elif has_own_memory and len(gpus) <= 1 and 0 < 1.05 * offered < peak:
+        message = f"PyTorch held {peak / 1024:.3g} GiB on a GPU that has {offered / 1024:.3g} GiB. {slowdown}"
+        yield MEMORY_SPILL.finding(
+            message.strip(), facts.evidence("peak memory", "offered memory") + evidence
+        )
+    elif slowdown and "same work" in facts.topics:
+        yield MEMORY_SPILL.finding(
+            f"{slowdown} Memory that the first left behind is the usual cause.", evidence
+        )
+    elif slowdown:  # The log does not show a picture's size.
+        message = (
+            f"{slowdown} If both did the same work, memory that the first left behind is the usual cause."
+        )
+        yield MEMORY_SPILL.finding(message, evidence, severity="info")
 
 
 @setup_check

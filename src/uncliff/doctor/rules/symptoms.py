@@ -16,7 +16,8 @@ from uncliff.model.report import Finding, Severity
 from uncliff.rules.gpu_host import GPU_TIMER_BROKEN
 from uncliff.rules.gpu_kernels import ATTENTION_FALLBACK
 from uncliff.rules.rule import GITHUB, Rule
-from uncliff.rules.script import RECOMPILES
+from uncliff.rules.script import HOST_SYNC, RECOMPILES
+from uncliff.rules.slow_kernel import SLOW_KERNEL
 
 LIBRARY_FAILED = Rule(
     code="library-failed",
@@ -37,6 +38,16 @@ PEER_ACCESS_FAILED = Rule(
     applies_to="Several AMD GPUs.",
     fix="Try `export HSA_ENABLE_IPC_MODE_LEGACY=0`. `export NCCL_P2P_DISABLE=1` avoids it, with slower collectives.",
     sources=(f"{GITHUB}/ROCm/rocm-systems/issues/2209", f"{GITHUB}/ROCm/vllm/issues/390"),
+)
+COLLECTIVE_TIMEOUT = Rule(
+    code="collective-timeout",
+    severity="error",
+    link="runtime",
+    explanation="A rank waited for the others until its time ran out. In the first collective, the GPUs usually "
+    "cannot reach each other. Later, a rank has usually died, is busy elsewhere, or has made other calls.",
+    applies_to="Several GPUs, with RCCL or NCCL.",
+    fix="Read the log of the rank that did not time out. `TORCH_DISTRIBUTED_DEBUG=DETAIL` finds calls that differ.",
+    sources=(f"{GITHUB}/ROCm/vllm/issues/390", f"{GITHUB}/vllm-project/vllm/issues/5484"),
 )
 _REASONS: tuple[Topic, ...] = (
     "timer",
@@ -113,6 +124,59 @@ _SYMPTOMS = (
         unless=_REASONS,
     ),
     _S("peer access", PEER_ACCESS_FAILED, "The GPUs' processes cannot share memory."),
+    _S(
+        "collective timeout",
+        COLLECTIVE_TIMEOUT,
+        "The first collective never finished, so the GPUs may be unable to reach each other.",
+        "Try `export NCCL_P2P_DISABLE=1`. If that helps, boot with `iommu=pt` and switch ACS off in the firmware.",
+        when="1$",
+    ),
+    _S("collective timeout", COLLECTIVE_TIMEOUT, "A collective timed out, because not every rank joined it."),
+    _S(
+        "capture failed",
+        HOST_SYNC,
+        "Something waited for the GPU while a graph was being captured, which ends the capture.",
+        "Keep `.item()`, `.cpu()` and branches on tensors out of the captured code, and call it once beforehand.",
+        "error",
+    ),
+    _S(
+        "profiler hung",
+        RUNTIME_FAILED,
+        "The profiler waits for a kernel that it has lost track of, as rocprofiler-sdk 1.3.2 can.",
+        "Update ROCm's profiler, or run without it.",
+        "warning",
+    ),
+    _S(
+        "loader memory",
+        OUT_OF_MEMORY,
+        "The DataLoader's workers ran out of the host's shared memory. The GPU's memory is not the cause.",
+        "Start the container with `--ipc=host` or `--shm-size=8g`, or use fewer workers.",
+    ),
+    _S(
+        "no cache room",
+        OUT_OF_MEMORY,
+        "The model's weights leave too little of the GPU's memory for its key-value cache.",
+        "Lower `--max-model-len`, raise `--gpu-memory-utilization`, or use a quantised model.",
+    ),
+    _S(
+        "no Triton",
+        INSTALL_INCOMPLETE,
+        "torch.compile needs Triton for a GPU, and none that works is installed.",
+        "Install the Triton that your PyTorch's index offers. Where it has none, do without torch.compile.",
+    ),
+    _S(
+        "no provider",
+        WRONG_FRAMEWORK_BUILD,
+        "ONNX Runtime is a build for the CPU alone, so its {} provider is ignored.",
+        "Install a build for the GPU in its place. On AMD, ask for MIGraphXExecutionProvider: 1.23 dropped ROCm's.",
+        "warning",
+    ),
+    _S(
+        "fused kernels absent",
+        SLOW_KERNEL,
+        "Transformers lacks the fused kernels of this model's recurrent layers, and loops over PyTorch's operators.",
+        "Install the packages that its message names.",
+    ),
     _S(
         "extension failed",
         MIXED_STACKS,
