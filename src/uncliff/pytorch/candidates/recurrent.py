@@ -12,12 +12,13 @@ from uncliff.operators.naming import RECURRENT_OPERATORS
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.support.limits import is_ordinary
-from uncliff.pytorch.candidates.support.products import ONEDNN, onednn_affine
+from uncliff.pytorch.candidates.support.products import ONEDNN, Affine, onednn_affine
 from uncliff.pytorch.hooks.substitute import Differentiable
 from uncliff.pytorch.kernels.cpu.library import unavailable_reason
 from uncliff.pytorch.kernels.cpu.matrix_product import matmul
+from uncliff.pytorch.recurrent.cells import NATIVE_CELLS, RecurrentCell, cells_on
 from uncliff.pytorch.recurrent.network import Network
-from uncliff.pytorch.recurrent.unrolled import Products, unrolled
+from uncliff.pytorch.recurrent.unrolled import unrolled
 from uncliff.pytorch.tensors import Kernel
 
 _MOST_GATE_ELEMENTS = 2**31 - 1
@@ -36,7 +37,12 @@ def _has_onednn(problem: Problem) -> bool:
 
 
 def _candidate(
-    name: str, library: str, products: Products, available: Callable[[Problem], bool], order: int
+    name: str,
+    library: str,
+    cells: dict[str, RecurrentCell],
+    all_steps: Affine,
+    available: Callable[[Problem], bool],
+    order: int,
 ) -> Candidate:
     def build(problem: Problem) -> Kernel | None:
         network = Network.of(problem)
@@ -45,7 +51,7 @@ def _candidate(
         first, second, _ = problem.operand(0).shape
         if first * second * problem.operand(-1).shape[0] > _MOST_GATE_ELEMENTS:
             return None
-        return Differentiable(functools.partial(unrolled, network, products))
+        return Differentiable(functools.partial(unrolled, network, cells[network.operator], all_steps))
 
     return Candidate(
         name=name,
@@ -59,10 +65,8 @@ def _candidate(
 
 
 CANDIDATES = [
-    _candidate(
-        "recurrent-native-steps", ", with native steps", Products(matmul, _stock_affine), _has_native, 5
-    ),
-    _candidate("recurrent-native", ", on native products", Products(matmul, matmul), _has_native, 6),
-    _candidate("recurrent-onednn", ", on oneDNN", Products(onednn_affine, onednn_affine), _has_onednn, 7),
-    _candidate("recurrent-loop", "", Products(_stock_affine, _stock_affine), lambda problem: True, 8),
+    _candidate("recurrent-native-steps", ", with native steps", NATIVE_CELLS, _stock_affine, _has_native, 5),
+    _candidate("recurrent-native", ", on native products", NATIVE_CELLS, matmul, _has_native, 6),
+    _candidate("recurrent-onednn", ", on oneDNN", cells_on(onednn_affine), onednn_affine, _has_onednn, 7),
+    _candidate("recurrent-loop", "", cells_on(_stock_affine), _stock_affine, lambda problem: True, 8),
 ]

@@ -1,14 +1,16 @@
-"""Provides the loops over time. They see float32 tensors, time first, and run below autograd."""
+"""Provides the loops over time. They see contiguous float32 tensors, time first, and run below autograd."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from uncliff.pytorch.candidates.support.products import Affine
+from uncliff.pytorch.kernels.cpu.recurrence import recur
 
 StateTensors = Sequence[Tensor]
 
@@ -25,8 +27,8 @@ class RecurrentCell:
     """A kind of cell. `forward` gives each state's history, initial value first, then what `backward` needs."""
 
     operator: str
-    forward: Callable[[Affine, Tensor, StateTensors, Tensor, Tensor | None], StateTensors]
-    backward: Callable[[Affine, StateTensors, Tensor, Tensor, StateTensors], Gradients]
+    forward: Callable[[Tensor, StateTensors, Tensor, Tensor | None], StateTensors]
+    backward: Callable[[StateTensors, Tensor, Tensor, StateTensors], Gradients]
 
 
 def _history(initial: Tensor, steps: int) -> Tensor:
@@ -126,7 +128,32 @@ def _gru_backward(
     return Gradients(torch.cat((of_r, of_z, new_slope), 2), result, (of_hidden,))
 
 
-CELLS = {
-    "lstm": RecurrentCell("lstm", _lstm_forward, _lstm_backward),
-    "gru": RecurrentCell("gru", _gru_forward, _gru_backward),
-}
+def cells_on(product: Affine) -> dict[str, RecurrentCell]:
+    """Gives the cells that are written in PyTorch's operators, around a library's product."""
+    return {
+        "lstm": RecurrentCell("lstm", partial(_lstm_forward, product), partial(_lstm_backward, product)),
+        "gru": RecurrentCell("gru", partial(_gru_forward, product), partial(_gru_backward, product)),
+    }
+
+
+def _native_forward(gates: Tensor, states: StateTensors, weight: Tensor, bias: Tensor | None) -> StateTensors:
+    hidden, *memory = (_history(state, len(gates)) for state in states)
+    kept = memory[0] if memory else torch.empty_like(hidden[1:])
+    recur(weight, gates, hidden, kept, bias, backward=False)
+    return hidden, kept, gates
+
+
+def _native_backward(
+    saved: StateTensors, weight: Tensor, of_output: Tensor, of_states: StateTensors
+) -> Gradients:
+    # A hook on saved tensors may give them back in another layout or dtype.
+    hidden, kept, gates = (each.float().contiguous() for each in saved)
+    of_hidden, *of_memory = carried = [each.clone() for each in of_states]
+    of_gates = torch.empty_like(gates)
+    of_shares = of_gates if of_memory else torch.empty_like(gates)
+    gradients = of_output, of_hidden, of_memory[0] if of_memory else None, of_gates, of_shares
+    recur(weight, gates, hidden, kept, *gradients, backward=True)
+    return Gradients(of_gates, of_shares, carried)
+
+
+NATIVE_CELLS = {name: RecurrentCell(name, _native_forward, _native_backward) for name in ("lstm", "gru")}

@@ -12,18 +12,14 @@ from torch import Tensor
 from uncliff.pytorch.candidates.support.products import Affine
 from uncliff.pytorch.hooks.dynamo import hidden
 from uncliff.pytorch.hooks.substitute import below_autograd
-from uncliff.pytorch.recurrent.cells import CELLS, RecurrentCell
+from uncliff.pytorch.recurrent.cells import RecurrentCell
 from uncliff.pytorch.recurrent.eligibility import are_plain
 from uncliff.pytorch.recurrent.network import Network, call_composite
 
 
-@dataclass(frozen=True)
-class Products:
-    one_step: Affine
-    all_steps: Affine
-
-
-def unrolled(network: Network, products: Products, *operands: Tensor) -> tuple[Tensor, ...]:
+def unrolled(
+    network: Network, cell: RecurrentCell, all_steps: Affine, *operands: Tensor
+) -> tuple[Tensor, ...]:
     """Runs the network, differentiably. Half precision is computed in float32 within each layer."""
     sequence = operands[0].transpose(0, 1) if network.batch_first else operands[0]
     final_states = []
@@ -33,7 +29,7 @@ def unrolled(network: Network, products: Products, *operands: Tensor) -> tuple[T
             index = layer * network.directions + reverse
             states, parameters = network.cell(operands, index)
             output, *finals = _Sweep.apply(  # type: ignore[no-untyped-call]
-                _Method(CELLS[network.operator], products, len(states)),
+                _Method(cell, all_steps, len(states)),
                 sequence.flip(0) if reverse else sequence,
                 *(state[index] for state in states),
                 *parameters,
@@ -48,7 +44,7 @@ def unrolled(network: Network, products: Products, *operands: Tensor) -> tuple[T
 @dataclass(frozen=True)
 class _Method:
     cell: RecurrentCell
-    products: Products
+    all_steps: Affine
     states: int
 
 
@@ -61,11 +57,9 @@ class _Sweep(torch.autograd.Function):
             input, *rest = map(_working, operands)
             input_weight, hidden_weight, *biases = rest[method.states :]
             input_bias, hidden_bias = biases or (None, None)
-            gates = method.products.all_steps(input.flatten(0, 1), input_weight.t(), input_bias)
+            gates = method.all_steps(input.flatten(0, 1), input_weight.t(), input_bias)
             gates = gates.contiguous().unflatten(0, input.shape[:2])
-            saved = method.cell.forward(
-                method.products.one_step, gates, rest[: method.states], hidden_weight, hidden_bias
-            )
+            saved = method.cell.forward(gates, rest[: method.states], hidden_weight, hidden_bias)
             # Copies, which the script is free to change in place.
             results = (saved[0][1:], *(history[-1] for history in saved[: method.states]))
             results = tuple(each.to(operands[0].dtype, copy=True) for each in results)
@@ -98,13 +92,11 @@ def _gradients(
 ) -> list[Tensor | None]:
     input, (input_weight, hidden_weight) = operands[0], operands[1 + method.states :][:2]
     of_output, *of_states = map(_working, of_results)
-    found = method.cell.backward(
-        method.products.one_step, saved, _working(hidden_weight), of_output, of_states
-    )
+    found = method.cell.backward(saved, _working(hidden_weight), of_output, of_states)
     of_input_gates, of_hidden_gates = found.input_gates.flatten(0, 1), found.hidden_gates.flatten(0, 1)
 
     def product(left: Tensor, right: Tensor) -> Tensor:
-        return method.products.all_steps(left, _working(right).flatten(0, -2), None).contiguous()
+        return method.all_steps(left, _working(right).flatten(0, -2), None).contiguous()
 
     recipes: tuple[Callable[[], Tensor], ...] = (
         lambda: product(of_input_gates, input_weight).view(input.shape),
