@@ -90,7 +90,7 @@ def _in_float64(layer: nn.RNNBase) -> nn.RNNBase:
 @pytest.mark.parametrize("name", [each.name for each in CANDIDATES])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_outputs_and_gradients_agree_with_float64(kind: Any, name: str, dtype: torch.dtype) -> None:
-    sizes = itertools.cycle([(5, 3, 7, 18), (1, 1, 6, 9), (4, 1, 20, 33)])
+    sizes = itertools.cycle([(5, 3, 7, 18), (1, 1, 6, 9), (4, 1, 20, 33), (2, 45, 5, 141), (3, 2, 4, 8)])
     for layers, bias, batch_first, both in itertools.product((1, 2), *[(False, True)] * 3):
         steps, batch, features, size = next(sizes)
         layer = kind(features, size, layers, bias, batch_first, bidirectional=both).to(dtype)
