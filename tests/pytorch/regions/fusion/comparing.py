@@ -20,6 +20,17 @@ class Region(nn.Module):
         return self.function(*inputs)
 
 
+class Holding(nn.Module):
+    """Gives a function its inputs, and then these parameters or modules."""
+
+    def __init__(self, function, held):
+        super().__init__()
+        self.function, self.held = function, nn.ParameterList(held)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.held)
+
+
 def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 

@@ -3,16 +3,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.pytorch.regions.fusion.comparing import fused, leaf, randomised
+from tests.pytorch.regions.fusion.comparing import Holding, fused, leaf, randomised
 
 
-class Block(nn.Module):
-    def __init__(self, finish, *norms):
-        super().__init__()
-        self.finish, self.norms = finish, randomised(nn.ModuleList(norms))
-
-    def forward(self, x, y):
-        return self.finish(x, y, *self.norms)
+def block_of(function, *norms):
+    return randomised(Holding(function, norms))
 
 
 def residual(x, y, first, second, shortcut):
@@ -22,7 +17,7 @@ def residual(x, y, first, second, shortcut):
 
 
 def test_a_residual_block_trains_with_no_operator_between_its_norms():
-    block = Block(residual, *(nn.BatchNorm2d(3) for _ in range(3)))
+    block = block_of(residual, *(nn.BatchNorm2d(3) for _ in range(3)))
     counts = fused(
         block,
         *([leaf(*shape), leaf(*shape)] for shape in [(2, 3, 5, 7), (4, 3, 19, 17), (5, 3, 2, 2)]),
@@ -45,13 +40,15 @@ def other_endings(x, y, batch, instance):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_endings_and_results_that_are_used_twice(dtype):
-    block = Block(other_endings, nn.BatchNorm1d(3, affine=False), nn.InstanceNorm1d(3, affine=True)).to(dtype)
+    block = block_of(other_endings, nn.BatchNorm1d(3, affine=False), nn.InstanceNorm1d(3, affine=True)).to(
+        dtype
+    )
     assert fused(block, [leaf(2, 3, 21, dtype=dtype) for _ in range(2)])["uncliff.batch_norm"] == 4
 
 
 @pytest.mark.parametrize("training", [False, True])
 def test_group_norm_keeps_each_layout(training):
-    block = Block(lambda x, y, norm: (F.silu(norm(x)), F.silu(norm(y))), nn.GroupNorm(3, 12))
+    block = block_of(lambda x, y, norm: (F.silu(norm(x)), F.silu(norm(y))), nn.GroupNorm(3, 12))
     with torch.set_grad_enabled(training):
         counts = fused(block, [leaf(2, 12, 17, 19), leaf(2, 5, 3, 12).permute(0, 3, 1, 2)])
     assert counts["uncliff.group_norm"] == 2 and counts["aten.silu"] == 2 * training

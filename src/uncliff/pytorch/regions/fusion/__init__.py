@@ -19,6 +19,8 @@ _AFTER_AUTOGRAD = (
     norms.group_norm_backward,
     norms.group_norm,
     products.matrix_product,
+    products.convolution,
+    norms.frozen_batch_norm,
 )
 
 

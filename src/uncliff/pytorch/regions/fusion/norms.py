@@ -78,6 +78,46 @@ def _norm_before(at: Any, slope: Epilogue, input: Any, mean: Any) -> Node | None
     return forward if is_exact and forward.target in _TRAINING and forward.args[0] is input else None
 
 
+def frozen_result(node: Node) -> Node | None:
+    """Gives the output of a batch norm on its running statistics, if that is all that is used of it."""
+    if node.target is not aten._native_batch_norm_legit_no_training.default or isinstance(
+        node.args[-1], Node
+    ):
+        return None
+    results = tails.results_of(node)
+    is_alone = 0 in results and not any(each.users for place, each in results.items() if place)
+    return results[0] if is_alone and tails.lie_alike(results[0], node.args[0]) else None
+
+
+def frozen_factors(node: Node, insert: Callable[..., Node]) -> tuple[Node, Node, Node | None]:
+    """Gives the scale, the mean and the shift of such a batch norm, in float32."""
+    weight, bias, mean, variance = (
+        each
+        if each is None or value(each).dtype == torch.float32
+        else insert(aten._to_copy.default, each, dtype=torch.float32)
+        for each in node.args[1:5]
+    )
+    scale = insert(aten.rsqrt.default, insert(aten.add.Tensor, variance, node.args[-1]))
+    return scale if weight is None else insert(aten.mul.Tensor, scale, weight), mean, bias  # type: ignore[return-value]
+
+
+def frozen_batch_norm(node: Node) -> None:
+    """Spells out a batch norm that no convolution took, so that a strategy can fuse it with its neighbours."""
+    require(old := frozen_result(node))
+    assert old is not None
+    input, insert = node.args[0], tails.inserter(node)
+    shape, dtype = [-1, *[1] * (tensor(input).dim() - 2)], tensor(input).dtype
+    scale, mean, shift = (
+        each and insert(aten.view.default, each, shape) for each in frozen_factors(node, insert)
+    )
+    new = insert(aten.mul.Tensor, insert(aten.sub.Tensor, input, mean), scale)
+    new = new if shift is None else insert(aten.add.Tensor, new, shift)
+    old.replace_all_uses_with(
+        new if dtype == torch.float32 else insert(aten._to_copy.default, new, dtype=dtype)
+    )
+    tails.erase_unused(old)
+
+
 def group_norm(node: Node) -> None:
     require(node.target is aten.native_group_norm.default)
     input, weight, bias, *_, groups, epsilon = node.args

@@ -1,14 +1,23 @@
-"""Makes the activation and the residual that follow a matrix product its epilogue."""
+"""Makes what follows a matrix product or a convolution its epilogue: batch norm, an activation, a residual."""
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
+from uncliff.operators.convolution import Convolution
+from uncliff.operators.problem import Problem
+from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN
-from uncliff.pytorch.kernels.cpu.fused.products import PRODUCT
-from uncliff.pytorch.regions.fusion import tails
-from uncliff.pytorch.regions.fusion.nodes import equal, require, tensor
+from uncliff.pytorch.kernels.cpu.fused.products import CONVOLUTION, PRODUCT, SIGNAL_CONVOLUTION
+from uncliff.pytorch.kernels.cpu.operands import dense
+from uncliff.pytorch.regions.fusion import nodes, norms, tails
+from uncliff.pytorch.regions.fusion.nodes import equal, hint, require, tensor
 from uncliff.pytorch.regions.fusion.tails import aten
+from uncliff.pytorch.tensors import dtype_name
+
+_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
 def matrix_product(node: Node) -> None:
@@ -25,3 +34,50 @@ def matrix_product(node: Node) -> None:
     fused = insert(PRODUCT, left, right, bias, *tail.arguments, tail.unactivated is not None)
     tails.take_over(tail, insert, fused, unactivated=1)
     tails.erase_unused(tail.last)
+
+
+def convolution(node: Node) -> None:
+    """A batch norm becomes a factor and a bias for each channel. They are computed at every call, so no change
+    of a weight or a statistic can be missed."""
+    require(node.target is aten.convolution.default)
+    input, weight, bias, *geometry = node.args
+    dtype, order = tensor(node).dtype, nodes.order_of(tensor(node))
+    require(all(tensor(each).dtype == dtype for each in (input, weight, bias) if each is not None))
+    require(not any(isinstance(each, Node) for each in tree_leaves(geometry)))
+    require(
+        all(len(geometry[at]) == len(order) - 2 for at in (0, 1, 2, 4))
+        and tails.is_dense(tensor(node), order)
+    )
+    require(not nodes.stock_has_faster_arithmetic(dtype))
+    norm = nodes.only_user(node)
+    normalised = norms.frozen_result(norm) if norm and tails.in_one_pass(node, norm) else None
+    tail = tails.tail_of(normalised or node, keeps=False)
+    operator = SIGNAL_CONVOLUTION if _is_signal(node) else CONVOLUTION
+    # A plain convolution stays with the plan's winner, unless it can run with no planning for each length.
+    require(normalised or tail.epilogue != PLAIN or operator is SIGNAL_CONVOLUTION)
+    insert, scale = tails.inserter(tail.last), None
+    if norm and normalised:
+        scale, mean, shift = norms.frozen_factors(norm, insert)
+        centre = mean if bias is None else insert(aten.sub.Tensor, mean, bias)
+        offset = insert(aten.mul.Tensor, centre, scale)
+        bias = insert(aten.neg.default, offset) if shift is None else insert(aten.sub.Tensor, shift, offset)
+        bias = bias if dtype == torch.float32 else insert(aten._to_copy.default, bias, dtype=dtype)
+    tails.take_over(
+        tail, insert, insert(operator, input, weight, bias, *geometry, order, scale, *tail.arguments)
+    )
+    tails.erase_unused(tail.last)
+
+
+def _is_signal(node: Node) -> bool:
+    """Tells whether the planar kernel takes a convolution at every length."""
+    input, weight, result = (tensor(each) for each in (*node.args[:2], node))
+    if input.dim() != 3 or not all(isinstance(size, int) for size in weight.shape):
+        return False
+    operands = [
+        dense(dtype_name(each.dtype), [hint(size) for size in each.shape]) for each in (input, weight)
+    ]
+    values = (tuple(each) if isinstance(each, list) else each for each in node.args[3:])
+    problem = Problem("convolution", "cpu", (*operands, None), dict(zip(_OPTIONS, values, strict=True)))
+    layer = Convolution.of(problem)
+    has_rows = equal([input.stride(2)], [1]) and tails.is_dense(result)
+    return has_rows and layer is not None and has_wide_rows(layer) and planar_kernel(problem) is not None

@@ -178,6 +178,9 @@ def take_over(tail: Tail, insert: Callable[..., Node], fused: Node, unactivated:
 def erase_unused(node: Node) -> None:
     """Removes a node that was replaced, and then whatever only it used. Random draws stay."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    for each in results_of(node).values():
+        if not each.users:
+            node.graph.erase_node(each)
     if node.op == "call_function" and not node._erased and not node.users and not is_random:
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
