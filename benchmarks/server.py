@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median, quantiles
 from urllib.request import urlopen
@@ -46,11 +48,21 @@ def request(port, length):
 
 
 def make_plan(script, plan):
+    """Also sends a request now and then while uncliff works, to show what that costs the server's clients."""
     with serving([*UNCLIFF, "run", "--serve", "--plan", plan, script]) as (server, port):
         read_until(server, "waiting for requests", echo=True)
         for length in LENGTHS[:RECORDED]:
             request(port, length)
-        read_until(server, "goes on", echo=True)
+        lengths, meanwhile = itertools.cycle(reversed(LENGTHS)), []
+        with ThreadPoolExecutor() as pool:
+            measuring = pool.submit(read_until, server, "Ctrl-C stops it", echo=True)
+            while not wait([measuring], timeout=3).done:
+                meanwhile.append(request(port, next(lengths))[0])
+            measuring.result()
+        time.sleep(0.5)
+        afterwards = [request(port, next(lengths))[0] for _ in range(12)]
+    for name, seconds in (("while it was measured", meanwhile), ("after it took the plan", afterwards)):
+        print(f"Latency {name}, ms:", *(round(each * 1e3) for each in seconds))
 
 
 def compare(script, plan, count):

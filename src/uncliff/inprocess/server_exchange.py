@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from uncliff.inprocess.events import Limit
+from uncliff.inprocess.events import Limit, RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.plan import Plan
 
 
@@ -25,6 +25,16 @@ class Recorded(Struct, frozen=True):
 
     process: int
     seconds: list[float]  # That each request spent in models.
+
+
+class RaceRegions(Struct, frozen=True):
+    """Asks for the plan's regions to take turns with stock's modules on the recorded requests."""
+
+    plan: Plan
+
+
+class RegionsRaced(Struct, frozen=True):
+    events: list[RegionChecked | RegionTimed | RegionTraced]
 
 
 class Try(Struct, frozen=True):
@@ -51,7 +61,7 @@ class StopWatching(Struct, frozen=True):
     plan: Plan | None
 
 
-_Message = TypeVar("_Message", Watch, Recorded, Try, Replayed, StopWatching)
+_Message = TypeVar("_Message", Watch, Recorded, RaceRegions, RegionsRaced, Try, Replayed, StopWatching)
 
 
 class ServerExchange:

@@ -255,7 +255,9 @@ class EntryIndex:
         for entry in self._exact.values():
             if entry.problem.operator != problem.operator or (own := sizes_of(entry.problem)) is None:
                 continue
-            ranges = filter(None, (SizeRange(own, own), entry.sizes, entry.reach and entry.reach.sizes))
+            ranges = filter(
+                None, (SizeRange(own, own), entry.sizes, entry.reach.sizes if entry.reach else None)
+            )
             if any(
                 it.holds((*sizes[:axis], *it.smallest[axis : axis + 1], *sizes[axis + 1 :])) for it in ranges
             ) and ((entry.reach and entry.reach.any_layer) or fixed_sizes(entry.problem) == fixed):

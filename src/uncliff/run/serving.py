@@ -21,7 +21,16 @@ from msgspec.structs import replace
 
 from uncliff.errors import UncliffError, raise_if_interruption, say
 from uncliff.inprocess.events import Limit, read_events
-from uncliff.inprocess.server_exchange import Recorded, Replayed, ServerExchange, StopWatching, Try, Watch
+from uncliff.inprocess.server_exchange import (
+    RaceRegions,
+    Recorded,
+    RegionsRaced,
+    Replayed,
+    ServerExchange,
+    StopWatching,
+    Try,
+    Watch,
+)
 from uncliff.inprocess.servers import IdleClock, any_listens, descendants, is_running
 from uncliff.model.evidence import Evidence
 from uncliff.model.plan import Settings, StartupSettings
@@ -31,6 +40,8 @@ from uncliff.model.units import counted
 from uncliff.process.environment import SERVER_JOB_VARIABLE, become, hooked_environment
 from uncliff.race.statistics import sequential_speedup
 from uncliff.run.planning.planning import Options, evidence_from, make_plan
+from uncliff.run.planning.region_choice import choose_regions, module_calls
+from uncliff.run.proof.region_race import add_winners, rivals_for
 from uncliff.run.recording.recording import Recording
 from uncliff.run.recording.script import Script
 
@@ -38,10 +49,12 @@ _POLL_SECONDS = 0.05
 _READY_IDLE_SECONDS = 5.0  # A server that takes its requests from a queue listens on no port.
 _RECORDING_SECONDS = 60.0
 _PROOF_SECONDS = 300.0
+_TRACING_SECONDS = 20.0
 _LARGEST_DIFFERENCE = 0.05  # In an output, though each call has passed its own check.
 _PERCENTILES = (50, 90, 99)
 
 _Found = TypeVar("_Found")
+_Answer = TypeVar("_Answer", RegionsRaced, Replayed)
 
 
 class ServerEnded(UncliffError):
@@ -101,7 +114,9 @@ class _Measurement:
 
     def carry_out(self, deliver: Callable[[Evidence, Table], None]) -> None:
         recorded = self._record()
-        evidence = self._plan()
+        recording = Recording(read_events(self.exchange.log_file), 0, 0.0)
+        evidence = self._plan(recording)
+        self._race_regions(evidence, recording, recorded.process)
         replayed = self._prove(evidence, recorded.process)
         proven = evidence.plan if evidence.proof and not evidence.plan.empty else None
         self.exchange.send(StopWatching(proven))
@@ -137,8 +152,7 @@ class _Measurement:
         say(f"waiting for requests. Send about {steps or 8} typical ones for each worker, and then pause.")
         return self._wait(lambda: self.exchange.received(Recorded))
 
-    def _plan(self) -> Evidence:
-        recording = Recording(read_events(self.exchange.log_file), 0, 0.0)
+    def _plan(self, recording: Recording) -> Evidence:
         if not recording.steps:
             raise UncliffError("no request was recorded, so there is no plan.")
         evidence = evidence_from(recording)
@@ -158,6 +172,26 @@ class _Measurement:
             self._stage = label
             say(label[0].lower() + label[1:])
 
+    def _race_regions(self, evidence: Evidence, recording: Recording, process: int) -> None:
+        # Capturing a GPU's graph would fail the calls of a request that came meanwhile.
+        if evidence.profile.on_gpu or not self.options.confirm:
+            return
+        chosen = choose_regions(module_calls(recording), evidence.expected_step_seconds(), _TRACING_SECONDS)
+        if not (rivals := rivals_for(chosen, ["replay"])):
+            return
+        say("racing regions on the recorded requests, whenever the server is idle")
+        self.exchange.send(RaceRegions(replace(evidence.plan, regions=rivals)))
+        if raced := self._answer(RegionsRaced, process):
+            add_winners(evidence, chosen, rivals, Recording(list(raced.events), 0, 0.0))
+
+    def _answer(self, kind: type[_Answer], process: int) -> _Answer | None:
+        deadline = time.monotonic() + _PROOF_SECONDS
+        while not (answer := self.exchange.received(kind)):
+            if time.monotonic() > deadline or not is_running(process):
+                return None
+            time.sleep(_POLL_SECONDS)
+        return answer
+
     def _prove(self, evidence: Evidence, process: int) -> Replayed | None:
         if evidence.plan.empty:
             return None
@@ -166,17 +200,13 @@ class _Measurement:
             return None
         say("replaying the recorded requests with and without the plan, whenever the server is idle")
         self.exchange.send(Try(evidence.plan))
-        deadline = time.monotonic() + _PROOF_SECONDS
-        while not (replayed := self.exchange.received(Replayed)):
-            if time.monotonic() > deadline:
-                evidence.unproven = "the server was never idle for long enough to replay its requests"
-                return None
-            if not is_running(process):
-                evidence.unproven = "the server ended before its requests were replayed"
-                return None
-            time.sleep(_POLL_SECONDS)
-        replayed = _with_python(evidence, replayed) if replayed.by_tape else replayed
-        judge(evidence, replayed)
+        if replayed := self._answer(Replayed, process):
+            replayed = _with_python(evidence, replayed) if replayed.by_tape else replayed
+            judge(evidence, replayed)
+        elif is_running(process):
+            evidence.unproven = "the server was never idle for long enough to replay its requests"
+        else:
+            evidence.unproven = "the server ended before its requests were replayed"
         return replayed
 
 
@@ -206,7 +236,7 @@ def judge(evidence: Evidence, replayed: Replayed) -> None:
         evidence.notes.append(
             f"Left out {counted(len(failed), 'layer')} whose results differed from stock's."
         )
-        if not entries:
+        if not entries and not evidence.plan.regions:
             evidence.drop_plan("its results changed by more than rounding explains")
             return
     differs = replayed.difference is None or replayed.difference > _LARGEST_DIFFERENCE

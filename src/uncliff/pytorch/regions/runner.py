@@ -91,6 +91,9 @@ class Runner:
         self._decline(error)
         return result
 
+    def stop_tracing(self) -> None:
+        self._most_seconds = 0.0
+
     def give_up(self, kind: CallKind) -> None:
         self._attempts[kind], self._traces[kind] = _MOST_TRACES, []
 

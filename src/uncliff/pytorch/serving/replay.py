@@ -8,7 +8,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -17,23 +17,30 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from uncliff.errors import say, tolerate
-from uncliff.inprocess.events import Checked
-from uncliff.inprocess.server_exchange import Replayed
-from uncliff.model.plan import Plan
+from uncliff.inprocess.events import Checked, RegionChecked, RegionTimed, RegionTraced
+from uncliff.inprocess.server_exchange import RegionsRaced, Replayed
+from uncliff.model.plan import Plan, Region
 from uncliff.model.report import Round
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.capture.checking import CallChecks, relative_difference
 from uncliff.pytorch.devices.gpus import gpus_in_use
 from uncliff.pytorch.hooks import dispatch
 from uncliff.pytorch.hooks.dynamo import uses_compiler
+from uncliff.pytorch.kernels.cpu import pool
 from uncliff.pytorch.policies.activation import activate_policy
 from uncliff.pytorch.policies.planned import PlannedKernels
+from uncliff.pytorch.regions.calls import CallKind
+from uncliff.pytorch.regions.modules import Handler, Handlers, handle_calls
+from uncliff.pytorch.regions.runner import Runner
+from uncliff.pytorch.regions.tracing import Forward
+from uncliff.pytorch.regions.trials import RegionTrial
 from uncliff.pytorch.serving.new_sizes import RequestsAtNewSizes
 from uncliff.pytorch.serving.requests import ServedRequest, copied
 from uncliff.pytorch.serving.side_effects import SideEffect, no_side_effects, stand_in
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.statistics import is_decided, sequential_speedup
 
+_REGION_TURNS = 24  # Requests.
 _MOST_PAIRS = 200
 _FEWEST_PAIRS = 6
 _VAGUE_INTERVAL = 1.25
@@ -48,21 +55,8 @@ class Abandoned(BaseException):
     """Ends a replay, because a request has come."""
 
 
-class _OwnThread:
-    """A dispatch policy that leaves every other thread on stock."""
-
-    def __init__(self) -> None:
-        self.policy: dispatch.Policy | None = None
-        self._thread = threading.get_ident()
-
-    def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
-        policy, fallback = self.policy, stock()
-        own = functools.cache(lambda: (policy and policy.kernel_for(problem, stock)) or fallback)
-        return lambda *operands: (own() if threading.get_ident() == self._thread else fallback)(*operands)
-
-
 class Replayer:
-    """Replays kept requests.
+    """Replays kept requests. Meanwhile every other thread stays on stock's kernels and modules.
 
     `when_idle` calls a function in a pause between requests, and again if a request cut it short.
     `give_way` raises Abandoned if one has come.
@@ -76,21 +70,47 @@ class Replayer:
     ) -> None:
         self._recorded, self._when_idle, self._give_way = requests, when_idle, give_way
         self._requests = [each for each in requests if each.kept and not each.obstacle]
-        self._by_tape = self._on_stock = False
-        self._switch = _OwnThread()
-        self._composites: dict[Problem, Kernel] = {}
         self._models: dict[int, tuple[torch.nn.Module, list[Tensor]]] = {}
+        self._thread = threading.get_ident()
+        self._runners: dict[
+            tuple[str, str], Runner
+        ] = {}  # By target and kind of call. They keep their traces.
+        self._by_tape = self._on_stock = False
+        self._policy: dispatch.Policy | None = None
+        self._composites: dict[Problem, Kernel] = {}
+
+    def race_regions(self, plan: Plan) -> RegionsRaced:
+        """Lets the regions take turns with stock's modules, both on the plan's kernels."""
+        raced = RegionsRaced([])
+        if isinstance(self._baseline, str) or self._by_tape:  # A tape calls no module.
+            return raced
+        events: list[RegionChecked | RegionTimed | RegionTraced] = []
+        trials = {each: RegionTrial([each], events.append) for each in plan.module_regions}
+
+        def take_turn(request: ServedRequest) -> None:
+            raced.events.extend(each for each in events if not isinstance(each, RegionTimed))
+            events.clear()  # Any times are of an attempt that a request disturbed.
+            self._call(request)
+
+        with self._set_up(plan) as undo:
+            self._use(PlannedKernels(plan.entries, plan.machine, say), plan, undo)
+            handle_calls(by_target({it: self._in_this_thread(trial) for it, trial in trials.items()}), undo)
+            for request in itertools.islice(itertools.cycle(self._requests), _REGION_TURNS):
+                self._idly(take_turn, request)
+                raced.events.extend(events)
+                events.clear()
+        for region, trial in trials.items():
+            self._runners[region.target, region.call] = runner = trial.runners[region]
+            runner.stop_tracing()  # A request would wait for it.
+        return raced
+
+    def runners_of(self, plan: Plan) -> dict[Region, Handler]:
+        return {each: self._runners[each.target, each.call] for each in plan.module_regions}
 
     def prove(self, plan: Plan) -> Replayed:
-        if uses_compiler():
-            return Replayed("it uses torch.compile, which a replay would make compile again")
-        try:
-            outputs = self._stock_outputs()
-        except SideEffect as effect:
-            return Replayed(str(effect))
-        with contextlib.ExitStack() as undo:
-            operators = {entry.problem.operator for entry in plan.entries}
-            self._when_idle(lambda: activate_policy(self._switch, operators, undo))
+        if isinstance(outputs := self._baseline, str):
+            return Replayed(outputs)
+        with self._set_up(plan) as undo:
             entries, failed = plan.entries, list[int]()
             while True:  # Another entry may reach the calls of one that goes.
                 checks = self._check_calls(replace(plan, entries=entries))
@@ -98,9 +118,11 @@ class Replayer:
                     break
                 failed = sorted({*failed, *wrong})
                 entries = [entry for number, entry in enumerate(plan.entries) if number not in failed]
-                if not entries:
+                if not entries and not plan.regions:
                     return Replayed(failed_entries=failed)
-            self._use(PlannedKernels(entries, plan.machine, say))
+            self._use(PlannedKernels(entries, plan.machine, say), plan, undo)
+            runners = self.runners_of(plan)
+            handle_calls(by_target({it: self._in_this_thread(each) for it, each in runners.items()}), undo)
             differences = [
                 relative_difference(self._idly(self._call, request)[0], stock)
                 for request, stock in zip(self._requests, outputs, strict=True)
@@ -122,6 +144,16 @@ class Replayer:
             bool(at_new_sizes),
             by_tape=self._by_tape,
         )
+
+    @functools.cached_property
+    def _baseline(self) -> list[tuple[Tensor, ...]] | str:
+        """Gives each request's outputs on stock, or why the requests cannot be replayed."""
+        if uses_compiler():
+            return "it uses torch.compile, which a replay would make compile again"
+        try:
+            return self._stock_outputs()
+        except SideEffect as effect:
+            return str(effect)
 
     def _stock_outputs(self) -> list[tuple[Tensor, ...]]:
         """Calls the models again if that can leave no trace, and otherwise plays the tapes of their operators."""
@@ -146,13 +178,40 @@ class Replayer:
                 )
         return outputs
 
+    @contextlib.contextmanager
+    def _set_up(self, plan: Plan) -> Iterator[contextlib.ExitStack]:
+        with dispatch.only_this_thread(), contextlib.ExitStack() as undo:
+            if plan.settings.keep_freed_memory:
+                pool.pool_memory(undo)
+            yield undo
+
+    def _use(self, policy: dispatch.Policy, plan: Plan, undo: contextlib.ExitStack) -> None:
+        operators = {entry.problem.operator for entry in plan.entries}
+        self._policy, self._composites = policy, {}
+        self._when_idle(lambda: activate_policy(policy, operators, undo))
+
+    def _in_this_thread(self, handler: Handler) -> Handler:
+        def handle(kind: CallKind, forward: Forward, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+            if self._on_stock or threading.get_ident() != self._thread:
+                return forward(module, *args, **kwargs)
+            return handler(kind, forward, module, args, kwargs)
+
+        return handle
+
+    @contextlib.contextmanager
+    def _stock_turn(self) -> Iterator[None]:
+        self._on_stock = True
+        dispatch.pause(True)
+        try:
+            with pool.paused():
+                yield
+        finally:
+            self._on_stock = False
+            dispatch.pause(False)
+
     def _idly(self, function: Callable[[ServedRequest], _Result], request: ServedRequest) -> _Result:
         result: _Result = self._when_idle(lambda: function(request))
         return result
-
-    def _use(self, policy: dispatch.Policy) -> None:
-        self._switch.policy, self._composites = policy, {}
-        dispatch.forget_routes()
 
     def _guarded(self, request: ServedRequest) -> tuple[Tensor, ...]:
         for call in request.kept:
@@ -163,9 +222,11 @@ class Replayer:
 
     def _check_calls(self, plan: Plan) -> list[Checked]:
         checks: list[Checked] = []
-        self._use(CallChecks(PlannedKernels(plan.entries, plan.machine, say), checks.append, may_draw=False))
-        for request in self._requests:
-            self._idly(self._call, request)
+        policy = CallChecks(PlannedKernels(plan.entries, plan.machine, say), checks.append, may_draw=False)
+        with contextlib.ExitStack() as undo:
+            self._use(policy, plan, undo)
+            for request in self._requests:
+                self._idly(self._call, request)
         return checks
 
     def _at_new_sizes(self) -> Round | None:
@@ -195,13 +256,8 @@ class Replayer:
             return None
         seconds = {}
         for is_stock, each in zip((number % 2 == 1, number % 2 == 0), pair, strict=True):
-            dispatch.pause(is_stock)
-            self._on_stock = is_stock
-            try:
+            with self._stock_turn() if is_stock else contextlib.nullcontext():
                 seconds[is_stock] = self._call(each)[1]
-            finally:
-                dispatch.pause(False)
-                self._on_stock = False
         return seconds[True], seconds[False]
 
     def _call(self, request: ServedRequest) -> tuple[tuple[Tensor, ...], float]:
@@ -221,10 +277,10 @@ class Replayer:
 
     def _play(self, request: ServedRequest) -> tuple[tuple[Tensor, ...], float]:
         def route(problem: Problem, stock: Kernel) -> Kernel:
-            if self._on_stock:
+            if self._on_stock or self._policy is None:
                 return stock
             if (known := self._composites.get(problem)) is None:
-                known = self._composites[problem] = self._switch.kernel_for(problem, lambda: stock) or stock
+                known = self._composites[problem] = self._policy.kernel_for(problem, lambda: stock) or stock
             return known
 
         outputs, seconds = [], 0.0
@@ -235,6 +291,11 @@ class Replayer:
                 outputs += play()
                 seconds += tape.repeats * (_now() - start)
         return tuple(outputs), seconds
+
+
+def by_target(handlers: dict[Region, Handler]) -> Handlers:
+    targets = {region.target for region in handlers}
+    return {name: {it.call: each for it, each in handlers.items() if it.target == name} for name in targets}
 
 
 def _is_enough(times: Round) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -11,21 +12,33 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
 from torch.nn import Module
 
 from uncliff.errors import raise_if_interruption, say
 from uncliff.inprocess.events import EventWriter, Job
-from uncliff.inprocess.server_exchange import Recorded, Replayed, ServerExchange, StopWatching, Try, Watch
+from uncliff.inprocess.server_exchange import (
+    RaceRegions,
+    Recorded,
+    RegionsRaced,
+    Replayed,
+    ServerExchange,
+    StopWatching,
+    Try,
+    Watch,
+)
 from uncliff.process.import_hooks import on_import
 from uncliff.pytorch.capture.session import start_hooks
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
 from uncliff.pytorch.hooks.observer import current_observer, observe, unobserved
 from uncliff.pytorch.policies.activation import activate_plan
-from uncliff.pytorch.serving.replay import Abandoned, Replayer
+from uncliff.pytorch.regions.modules import handle_calls
+from uncliff.pytorch.serving.replay import Abandoned, Replayer, by_target
 from uncliff.pytorch.serving.requests import LONGEST_GAP_SECONDS, RequestRecorder, ServedRequest
 
 _TICK_SECONDS = 0.05
 _PAUSE_AWAITED_SECONDS = 2.0  # So that a request seldom sees the kernels change under it.
+_LEAST_PATIENCE_SECONDS = 2.0
 _USUAL_REQUESTS, _FEWEST_REQUESTS = 8, 3
 _MOST_KEPT_BYTES = 2**28
 _NO_SEED = -1
@@ -66,6 +79,7 @@ class LiveServer:
         self._recorder: RequestRecorder | None = None
         self._requests: list[ServedRequest] = []  # All, until the recording ends.
         self._recorded: list[ServedRequest] = []
+        self._replayer: Replayer | None = None
         self._open: ServedRequest | None = None  # The one that is being recorded.
         if self._watching:
             threading.Thread(target=self._follow, name="uncliff-server", daemon=True).start()
@@ -200,8 +214,8 @@ class LiveServer:
                         self._end_request()
                     elif self._recorder and not self._open:
                         self._end_recording_if_enough()
-                if self._recorded and (order := self._exchange.received(Try)):
-                    self._exchange.send(self._replay(order))
+                if self._recorded and not self._recorder:
+                    self._answer_orders()
         self._finish()
 
     def _tick(self) -> None:
@@ -209,20 +223,56 @@ class LiveServer:
         if self._exchange.received(StopWatching) or not self._exchange.is_open:
             raise _Finished
 
-    def _replay(self, order: Try) -> Replayed:
-        requests, self._recorded = self._recorded, []
-        try:
-            return Replayer(requests, self._when_idle, self._give_way).prove(order.plan)
-        except Exception as error:
-            raise_if_interruption(error)
-            return Replayed(f"a replay failed ({type(error).__name__}: {error})")
-        finally:
-            for request in requests:
-                request.kept, request.tapes = [], {}
+    def _answer_orders(self) -> None:
+        self._replayer = replayer = self._replayer or Replayer(
+            self._recorded, self._when_idle, self._give_way
+        )
+        if not self._exchange.received(RegionsRaced) and (race := self._exchange.received(RaceRegions)):
+            raced = RegionsRaced([])
+            with self._harmlessly(), self._pausing_for_requests():
+                raced = replayer.race_regions(race.plan)
+            self._exchange.send(raced)
+        if order := self._exchange.received(Try):
+            try:
+                replayed = replayer.prove(order.plan)
+            except Exception as error:
+                raise_if_interruption(error)
+                replayed = Replayed(f"a replay failed ({type(error).__name__}: {error})")
+            self._forget_requests()
+            self._exchange.send(replayed)
+
+    def _forget_requests(self) -> None:
+        for request in self._recorded:
+            request.kept, request.tapes = [], {}
+        self._recorded = []
 
     def _give_way(self) -> None:
         if self._running:
             raise Abandoned
+
+    @contextlib.contextmanager
+    def _pausing_for_requests(self) -> Iterator[None]:
+        """Makes this thread stand still during requests, even in a trace, which cannot be abandoned.
+
+        A trace is seconds of Python, and a request would wait for the interpreter after each operator. It also
+        allocates all the time, so the garbage collector's callback is a free place to stop it. It stops once for
+        each request, and not for long, in case it holds a lock that the request needs.
+        """
+        own, paused_at = threading.get_ident(), -1.0
+        patience = max(_LEAST_PATIENCE_SECONDS, 2 * max(each.seconds for each in self._recorded))
+
+        def pause(phase: str, details: object) -> None:
+            nonlocal paused_at
+            if self._running and paused_at != self._idle_since and threading.get_ident() == own:
+                paused_at, deadline = self._idle_since, time.monotonic() + patience
+                while self._running and paused_at == self._idle_since and time.monotonic() < deadline:
+                    time.sleep(_TICK_SECONDS / 10)
+
+        gc.callbacks.append(pause)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(pause)
 
     def _when_idle(self, function: Callable[[], Any]) -> Any:
         while True:
@@ -240,8 +290,12 @@ class LiveServer:
             time.sleep(_TICK_SECONDS / 10)
         with self._lock, self._harmlessly():
             self._end_recording()
-            self._recorded, self._watching = [], False
+            self._forget_requests()
+            replayer, self._replayer, self._watching = self._replayer, None, False
             if Module._call_impl is self._own_call:
                 Module._call_impl = self._stock_call  # type: ignore[method-assign]
             if order and order.plan:
-                activate_plan(order.plan, _for_life, say)
+                # Only the process that raced the regions has traced them. The others start to at their next run.
+                activate_plan(replace(order.plan, regions=[]), _for_life, say)
+                if replayer and order.plan.module_regions:
+                    handle_calls(by_target(replayer.runners_of(order.plan)), _for_life)

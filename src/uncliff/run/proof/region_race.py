@@ -61,20 +61,31 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
         )
     if not strategies:
         return
-    modules = {each.called.call: each for choice in chosen for each in choice.with_fallbacks()}
-    rivals = [
-        _region(each, strategy, each.tracing_seconds + (compiling if strategy == "compile" else 0))
-        for each in modules.values()
-        for strategy in strategies
-    ]
+    rivals = rivals_for(chosen, strategies, compiling)
     plan = evidence.plan
     try:
         run = confirmer.repeat("Racing regions", "regions", replace(plan, regions=[*plan.regions, *rivals]))
     except RepeatFailed as failure:
         evidence.notes.append(f"Regions were left out. {failure}")
         return
-    trials = module_trials(chosen, run)
-    winners = winning_trials(trials, step_seconds)
+    add_winners(evidence, chosen, rivals, run)
+
+
+def rivals_for(
+    chosen: list[Choice], strategies: list[ModuleStrategy], compiling_seconds: float = 0.0
+) -> list[Region]:
+    modules = {each.called.call: each for choice in chosen for each in choice.with_fallbacks()}
+    return [
+        _region(each, strategy, each.tracing_seconds + (compiling_seconds if strategy == "compile" else 0))
+        for each in modules.values()
+        for strategy in strategies
+    ]
+
+
+def add_winners(evidence: Evidence, chosen: list[Choice], rivals: list[Region], run: Recording) -> None:
+    """Adds the race's trials to the evidence, and its winners to the plan."""
+    plan, trials = evidence.plan, module_trials(chosen, run)
+    winners = winning_trials(trials, evidence.expected_step_seconds())
     evidence.trials = replace(evidence.trials, modules=trials)
     regions = [
         replace(region, speedup=round(won.speedup, 2), compile_seconds=round(won.compile_seconds, 1))
