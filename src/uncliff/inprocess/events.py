@@ -217,6 +217,7 @@ class RegionChecked(Struct, tag=True):
     strategy: str
     passed: bool
     difference: float | None
+    seconds: float = 0.0
 
 
 class GpuBusy(Struct, tag=True):

@@ -122,6 +122,7 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
 
 OptimizerForm = Literal["loop", "foreach", "fused"]
+LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
 ModuleStrategy = Literal["replay", "compile", "graph"]
 
 
@@ -290,9 +291,15 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     final: bool = False  # Shapes like this one need no further race.
 
 
+class RegionDecision(Struct, frozen=True, omit_defaults=True):
+    region: Region  # With the speed-up that it measured, which may be no gain.
+    repaid: bool = False  # In the last run, it saved more time than its tracing took.
+
+
 class Decisions(Struct, frozen=True):
     """Holds what racing without a plan has settled on one machine."""
 
     machine: Machine
     threads: int
     decisions: list[Decision]
+    regions: list[RegionDecision] = field(default_factory=list)

@@ -21,6 +21,7 @@ _WORTH_RACING_ONCE_SECONDS = 1.0  # For a problem that came only once, and may n
 _FIXED_RACE_SECONDS = 0.4
 _FIXED_GPU_RACE_SECONDS = 10.0  # Candidates compile, or make the library search.
 _LONGEST_TIMED_CALL_SECONDS = 0.3  # A slower stock kernel is usually not run again.
+_REINVESTED = 0.5
 _MOST_MEMBERS = 16
 _MOST_ACCOUNTS = 256
 # No trial in the model follows, so the margin is wider than a plan's.
@@ -64,11 +65,14 @@ class Account:
 
 
 class Ledger:
-    """Holds all of uncliff's own work to a share of the time that passes."""
+    """Holds all of uncliff's own work to a share of the time that passes, and of the time that it has saved."""
 
     def __init__(self, share: float) -> None:
         self.share = share
         self.spent_seconds = 0.0
+        self.reserved_seconds = 0.0  # For a region, which cheaper races would otherwise keep waiting.
+        self.races = 0
+        self._earned_seconds = 0.0
         self._start = time.monotonic()
         self._accounts: dict[Hashable, Account] = {}
         self._final: set[Hashable] = set()
@@ -77,10 +81,13 @@ class Ledger:
     @property
     def allowance(self) -> float:
         """Gives the seconds that may be spent now."""
-        return self.share * (time.monotonic() - self._start) - self.spent_seconds
+        return self.share * (time.monotonic() - self._start) + self._earned_seconds - self.spent_seconds
 
     def charge(self, seconds: float) -> None:
         self.spent_seconds += seconds
+
+    def credit(self, saved_seconds: float) -> None:
+        self._earned_seconds += _REINVESTED * saved_seconds if self.share else 0.0
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -116,9 +123,11 @@ class Ledger:
             return False
         # Not the costliest alone, which may belong to a part of the script that is over.
         highest = max((each.priority for each in self._accounts.copy().values()), default=0.0)
-        return account.priority >= highest / 2 and setup_seconds + account.race_seconds <= self.allowance
+        needed = setup_seconds + account.race_seconds + self.reserved_seconds
+        return account.priority >= highest / 2 and needed <= self.allowance
 
     def settle(self, account: Account, race: Race) -> Decision:
+        self.races += 1
         won = race.winner is not None and race.winner.speedup >= _LEAST_SPEEDUP
         entries = entries_from([race if won else replace(race, winner=None)])
         # A second race of a layer tries a range. Whatever that leaves out stays with stock.

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from uncliff.inprocess.events import RegionTimed
+
 _Result = TypeVar("_Result")
 _BURST_SECONDS, _LONGEST_BURST = 0.01, 32
 
@@ -39,6 +41,14 @@ def median(values: list[float]) -> float:
     """Gives the median without `statistics`, which a file in the script's folder may shadow."""
     ordered = sorted(values)
     return (ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+
+
+def typical_seconds(samples: list[RegionTimed]) -> float:
+    """Gives both passes' seconds for each element of the arguments, since the turns may meet different sizes."""
+    passes = (
+        [it.seconds / it.size for it in samples if it.backward == backward] for backward in (False, True)
+    )
+    return max(sum(median(each[1:] or each) for each in passes if each), 1e-18)
 
 
 def queued_seconds(call: Call, wait: Wait) -> float:

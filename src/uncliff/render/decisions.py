@@ -12,7 +12,10 @@ def decision_lines(stored: Decisions) -> list[str]:
     heading = "; ".join(
         [*stored.machine.devices.values(), stored.machine.framework, counted(stored.threads, "thread")]
     )
-    return [printable(line) for line in (heading, *map(_line, stored.decisions))]
+    regions = (
+        f"  {it.region.target}: {it.region.strategy}, {times(it.region.speedup)}" for it in stored.regions
+    )
+    return [printable(line) for line in (heading, *map(_line, stored.decisions), *regions)]
 
 
 def _line(decision: Decision) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from uncliff import __version__
 from uncliff.errors import tolerate
 from uncliff.model.machine import Machine
-from uncliff.model.plan import Decision, Decisions
+from uncliff.model.plan import Decision, Decisions, RegionDecision
 from uncliff.operators.problem import Problem
 from uncliff.system.cache import cache_file, cache_files, read_cached, write_cached
 
@@ -21,26 +21,35 @@ class DecisionCache:
         self.path: Path = cache_file("races", __version__, machine, threads)
 
     def read(self) -> list[Decision]:
-        stored = read_cached(self.path, Decisions)
-        return stored.decisions if stored else []
+        return self._stored().decisions
+
+    def read_regions(self) -> list[RegionDecision]:
+        return self._stored().regions
 
     def add(self, decision: Decision) -> None:
-        self._rewrite([decision.problem], [decision])
+        self._rewrite([decision.problem], [decision], [])
+
+    def add_region(self, decision: RegionDecision) -> None:
+        self._rewrite([], [], [decision])
 
     def remove(self, problems: list[Problem]) -> None:
-        self._rewrite(problems, [])
+        self._rewrite(problems, [], [])
 
-    def _rewrite(self, outdated: list[Problem], new: list[Decision]) -> None:
+    def _stored(self) -> Decisions:
+        return read_cached(self.path, Decisions) or Decisions(self.machine, self.threads, [])
+
+    def _rewrite(self, outdated: list[Problem], new: list[Decision], regions: list[RegionDecision]) -> None:
         """Merges with whatever other processes have written meanwhile."""
         from filelock import FileLock  # Slow to import, and a warm start never writes.
 
         with tolerate(OSError, NotImplementedError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-                kept = [each for each in self.read() if each.problem not in outdated]
-                write_cached(
-                    self.path, Decisions(self.machine, self.threads, [*kept, *new][-MOST_DECISIONS:])
-                )
+                stored = self._stored()
+                kept = [each for each in stored.decisions if each.problem not in outdated]
+                by_call = {each.region.call: each for each in (*stored.regions, *regions)}
+                latest = [*kept, *new][-MOST_DECISIONS:], [*by_call.values()][-MOST_DECISIONS:]
+                write_cached(self.path, Decisions(self.machine, self.threads, *latest))
 
 
 def operators_with_winners(framework: str) -> set[str]:

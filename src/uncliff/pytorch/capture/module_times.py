@@ -16,7 +16,7 @@ from uncliff.inprocess.events import ModuleCalled, ModuleTime
 from uncliff.inprocess.user_code import users_line
 from uncliff.pytorch.capture.recorder import Recorder
 from uncliff.pytorch.hooks.dynamo import hidden, never_compiled
-from uncliff.pytorch.regions.calls import CallKind, is_watched, kind_of_call
+from uncliff.pytorch.regions.calls import CallKind, is_layer, is_watched, kind_of_call
 from uncliff.pytorch.regions.modules import can_hook
 
 _MOST_KINDS = 2000
@@ -66,10 +66,9 @@ class ModuleTimes:
     @hidden
     def _begin(self, module: nn.Module, args: Any, kwargs: Any) -> _Begun | None:
         recorder, counts = self._recorder, self._recorder.thread
-        # A layer of PyTorch's own is an operator or two. What runs in the backward pass is a checkpoint's repeat.
-        is_layer = not module._modules and type(module).__module__.startswith("torch.nn.")
+        # What runs in the backward pass is a checkpoint's repeat.
         if (
-            is_layer
+            is_layer(module)
             or not recorder.observing
             or recorder.in_backward
             or counts.in_loader

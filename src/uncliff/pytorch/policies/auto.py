@@ -28,10 +28,12 @@ from uncliff.pytorch.devices.library_flags import allows_tf32, current_flags
 from uncliff.pytorch.hooks import dispatch
 from uncliff.pytorch.policies.activation import activate_policy, is_serving
 from uncliff.pytorch.policies.auto_hooks import AutoHooks, HookUse
-from uncliff.pytorch.policies.auto_races import AutoRaces, may_have_clients, with_values
+from uncliff.pytorch.policies.auto_races import AutoRaces, is_rank, may_have_clients, with_values
+from uncliff.pytorch.policies.auto_regions import AutoRegions
 from uncliff.pytorch.policies.planned import PlannedKernels, lacks_consent, unsafe_notice
 from uncliff.pytorch.policies.settings import apply_safe_settings
 from uncliff.pytorch.policies.ticker import Ticker
+from uncliff.pytorch.regions.optimizers import settle_optimizers
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 from uncliff.race.grouping import Group
 from uncliff.race.ledger import Account, Ledger
@@ -57,6 +59,8 @@ def activate_auto(race_share: float, undo: contextlib.ExitStack, warn: Callable[
     atexit.register(policy.stop_racing)
     undo.callback(atexit.unregister, policy.stop_racing)
     policy.start()
+    if race_share:
+        settle_optimizers(lambda: is_serving(policy) and not is_rank(), undo)
 
 
 def _serve() -> None:
@@ -95,6 +99,8 @@ class AutoKernels:
         self.ledger = Ledger(race_share)
         self._hooks = AutoHooks(self.ledger)
         self._races = AutoRaces(forked, warn)
+        cpu = Machine(framework_build(), {"cpu": device_name("cpu")})
+        self._regions = AutoRegions(self.ledger, DecisionCache(cpu, torch.get_num_threads()))
         self._warn = warn
         self._devices: dict[str, _Device] = {}  # By name, so that cards of one kind share their races.
         self._owner = os.getpid() if race_share else None  # A forked child uses what is known, and no more.
@@ -120,9 +126,11 @@ class AutoKernels:
                 self._ticker.stop()
             self._hooks.close_window()
             self._races.close()
+            self._regions.save()
 
     def close(self) -> None:
         self.stop_racing()
+        self._regions.close()
         if is_serving(self):
             self._hooks.close()
 
@@ -132,6 +140,7 @@ class AutoKernels:
         with self._own_work():
             if is_serving(self) and not torch.are_deterministic_algorithms_enabled():
                 self._hooks.tick()
+                self._regions.tick()
             else:
                 self._hooks.close_window()
 

@@ -208,9 +208,9 @@ class AutoHooks:
         net_seconds: dict[str, float] = {}
         for name, usage in self._usage.copy().items():
             calls = dispatch.take_call_count(name)
-            net_seconds[name] = max(
-                0.0, calls * _CALL_UNITS * self._unit + usage.cost_seconds - usage.saved_seconds
-            )
+            net = calls * _CALL_UNITS * self._unit + usage.cost_seconds - usage.saved_seconds
+            net_seconds[name] = max(0.0, net)
+            self._ledger.credit(max(0.0, -net))
             usage.useless_calls = 0 if usage.useful else usage.useless_calls + calls
             usage.last_useful = now if usage.useful else usage.last_useful
             usage.cost_seconds, usage.saved_seconds, usage.useful, usage.gpu_waits = 0.0, 0.0, False, 0

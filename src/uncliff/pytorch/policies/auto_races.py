@@ -34,14 +34,17 @@ def with_values(group: Group, operands: Sequence[Tensor | None]) -> Group:
     return Group([replace(each, values=values) for each in group.members], group.also_seen)
 
 
+def is_rank() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def may_have_clients() -> bool:
     """Tells whether this process listens for requests, which no race may hold up. Ranks listen for each other."""
     import psutil
 
     from uncliff.inprocess.servers import any_listens
 
-    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not is_rank and any_listens([psutil.Process()])
+    return not is_rank() and any_listens([psutil.Process()])
 
 
 class AutoRaces:

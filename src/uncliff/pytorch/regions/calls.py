@@ -61,6 +61,11 @@ def _learn_structure(module: nn.Module) -> tuple[int, int, object]:
     return found
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Tells a layer of PyTorch's own, which is an operator or two."""
+    return not module._modules and type(module).__module__.startswith("torch.nn.")
+
+
 def _is_convolution(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.conv._ConvNd)
 

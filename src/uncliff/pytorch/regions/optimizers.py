@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from uncliff.inprocess.events import Updated
-from uncliff.model.plan import OptimizerForm, Region
+from uncliff.model.plan import LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Region
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
@@ -31,6 +31,7 @@ _FUNCTIONS: dict[OptimizerForm, str] = {
 }
 # With any of these, the forms differ in more than rounding: Nesterov's `foreach` writes to the gradients.
 _DECLINED_OPTIONS = ("capturable", "differentiable", "has_sparse_grad", "has_complex", "nesterov")
+_AUTO_TURNS = 3
 
 _Update = Callable[[OptimizerForm], None]
 # Takes the rule, the form that stock would use, the parameters, and a function that updates them in a form.
@@ -56,6 +57,27 @@ def race_optimizers(log: Callable[[Updated], None], undo: ExitStack) -> None:
         log(Updated(rule, group, stock, form, seconds))
 
     _swap(in_turn, undo)
+
+
+def settle_optimizers(may_choose: Callable[[], bool], undo: ExitStack) -> None:
+    """Makes the forms take a few turns on each group of parameters, and then keeps the fastest."""
+    samples: defaultdict[int, dict[OptimizerForm, list[float]]] = defaultdict(dict)
+
+    def settled(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: _Update) -> None:
+        if not may_choose() or torch.are_deterministic_algorithms_enabled():
+            return update(stock)
+        # `foreach` takes more memory than the others, and no proof would notice.
+        times = samples[id(parameters[0])] = samples[id(parameters[0])] or {
+            stock: [],
+            "fused": [],
+            "loop": [],
+        }
+        if len(times[form := min(times, key=lambda each: len(times[each]))]) < _AUTO_TURNS:
+            return times[form].append(timed_on(lambda: update(form), str(parameters[0].device))[1])
+        best = min(times, key=lambda each: min(times[each]))
+        return update(best if min(times[stock]) > LEAST_OPTIMIZER_SPEEDUP * min(times[best]) else stock)
+
+    _swap(settled, undo)
 
 
 def perturb_regions(regions: list[Region], undo: ExitStack) -> None:

@@ -94,18 +94,21 @@ class RegionTrial:
         if runner.why_declined and region not in self._told:
             self._told.add(region)
             self._log(RegionTraced(region.call, region.strategy, 0.0, runner.why_declined))
-        if found and not self._passes(region, *found):
+        if found and not self.passes(region, *found):
             runner.give_up(call[0])
             return False
         return found is not None
 
-    def _passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
+    def passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
+        """Checks this use of a trace against stock, if its turn has come."""
         self._uses[id(trace)] += 1
         uses = self._uses[id(trace)]
         is_due = uses in (1, 16, 256) if self._timed else uses <= 4 or uses.bit_count() <= 2
+        start = time.perf_counter()
         if not is_due or (found := compare_with_stock(trace, frame)) is None:
             return True
-        self._log(RegionChecked(region.call, region.strategy, found.passed, found.difference))
+        seconds = time.perf_counter() - start
+        self._log(RegionChecked(region.call, region.strategy, found.passed, found.difference, seconds))
         return found.passed
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from uncliff.inprocess.events import Trialled, Updated
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import OptimizerForm, Plan, Region, entries_from
+from uncliff.model.plan import LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Plan, Region, entries_from
 from uncliff.model.race import Race
 from uncliff.model.trials import AutogradTrial, OptimizerTrial
 from uncliff.race.reach import without_losses
@@ -21,7 +21,6 @@ from uncliff.run.proof.confirm import Confirmer, RepeatFailed
 from uncliff.run.recording.recording import Recording
 
 _LEAST_SPEEDUP = 1.03
-_LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
 _COSTLY_SHARE = 0.04
 
 
@@ -76,7 +75,7 @@ def optimizer_trials(updates: list[Updated]) -> list[OptimizerTrial]:
         forms = [form for form in get_args(OptimizerForm) if groups and all(form in each for each in groups)]
         totals = {form: max(sum(each[form] for each in groups), 1e-9) for form in forms}
         best = min(totals, key=totals.__getitem__, default=None)
-        if best and totals[stock] > _LEAST_OPTIMIZER_SPEEDUP * totals[best]:
+        if best and totals[stock] > LEAST_OPTIMIZER_SPEEDUP * totals[best]:
             trials.append(OptimizerTrial(rule, stock, best, totals[stock] / totals[best]))
     return trials
 

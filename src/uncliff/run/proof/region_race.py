@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import fmean, median
+from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from uncliff.model.plan import ModuleStrategy, Region
 from uncliff.model.trials import ModuleTrial
 from uncliff.model.units import duration
 from uncliff.process.import_hooks import is_installed
+from uncliff.race.timer import typical_seconds
 from uncliff.run.planning.region_choice import (
     Choice,
     ModuleCalls,
@@ -154,20 +155,12 @@ def module_trials(chosen: list[Choice], run: Recording) -> list[ModuleTrial]:
             objection=objection,
         )
         if not objection:
-            per_element, size = _typical_seconds(stock), fmean(each.size for each in stock + ours)
+            per_element, size = typical_seconds(stock), fmean(each.size for each in stock + ours)
             trial = replace(
-                trial, stock_seconds=calls * size * per_element, speedup=per_element / _typical_seconds(ours)
+                trial, stock_seconds=calls * size * per_element, speedup=per_element / typical_seconds(ours)
             )
         trials.append(trial)
     return trials
-
-
-def _typical_seconds(samples: list[RegionTimed]) -> float:
-    """Gives both passes' seconds for each element of the arguments, since the turns may meet different sizes."""
-    passes = (
-        [it.seconds / it.size for it in samples if it.backward == backward] for backward in (False, True)
-    )
-    return max(sum(median(each[1:] or each) for each in passes if each), 1e-18)
 
 
 def winning_trials(trials: list[ModuleTrial], step_seconds: float) -> list[ModuleTrial]:
