@@ -60,9 +60,12 @@ class Evidence:
         return [each for each in operators if {site.pass_ for site in each.sites} == {"optimizer"}]
 
     def optimizer_saving(self) -> float:
-        """Returns the seconds of each step that the optimizers' forms save, going by the least of their gains."""
-        speedup = min((region.speedup for region in self.plan.optimizer_regions), default=1.0)
-        return sum(each.seconds_per_step for each in self.optimizer_operators()) * (1 - 1 / speedup)
+        """Returns the seconds of each step that the optimizers' forms save."""
+        planned = {region.target: region.speedup for region in self.plan.optimizer_regions}
+        most = sum(each.seconds_per_step for each in self.optimizer_operators())
+        most *= 1 - 1 / max(planned.values(), default=1.0)
+        timed = sum(each.saves_seconds for each in self.trials.optimizers if each.rule in planned)
+        return min(timed or most, most)
 
     def expected_step_seconds(self) -> float:
         saved = sum(operator.seconds_per_step * (1 - 1 / winner.speedup) for operator, winner in self.fixes())

@@ -122,6 +122,7 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
 
 OptimizerForm = Literal["loop", "foreach", "fused"]
+CLIPPING = "clipping"  # Of gradients. It is raced like the rule of an update.
 LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
 ModuleStrategy = Literal["replay", "compile", "graph"]
 
@@ -130,9 +131,7 @@ class Region(Struct, frozen=True, omit_defaults=True):
     """A fix above the operator."""
 
     kind: Literal["optimizer", "module"]
-    target: (
-        str  # The rule of an update ("adam", "adamw" or "sgd"), or the qualified name of a module's class.
-    )
+    target: str  # The rule of an update ("adam", "adamw", "sgd", "clipping"), or a class's qualified name.
     strategy: OptimizerForm | ModuleStrategy
     speedup: float
     # The rest are of a module.

@@ -42,6 +42,7 @@ class OptimizerTrial(Struct, frozen=True):
     stock_form: OptimizerForm
     form: OptimizerForm
     speedup: float
+    saves_seconds: float = 0.0  # Of each step.
 
 
 class ModuleTrial(Struct, frozen=True, kw_only=True):

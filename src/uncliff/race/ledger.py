@@ -22,6 +22,7 @@ _FIXED_RACE_SECONDS = 0.4
 _FIXED_GPU_RACE_SECONDS = 10.0  # Candidates compile, or make the library search.
 _LONGEST_TIMED_CALL_SECONDS = 0.3  # A slower stock kernel is usually not run again.
 _REINVESTED = 0.5
+_FEWEST_CHANGING_SIZES, _LEAST_NEW_SHARE = 5, 0.02
 _MOST_MEMBERS = 16
 _MOST_ACCOUNTS = 256
 # No trial in the model follows, so the margin is wider than a plan's.
@@ -36,16 +37,24 @@ class Account:
     earlier: Problem | None = None  # A member that has already won, at its own sizes only.
     seconds: float = 0.0
     calls: int = 0
+    first_calls: int = 0  # Each at a new size.
     failed_races: int = 0
     closed: bool = False  # It was settled, or made room for another.
 
     def add(self, member: OperatorProfile) -> None:
         known = self.members.get(member.problem)
-        if known or len(self.members) < _MOST_MEMBERS:
-            self.members[member.problem] = member if member.warm or not known else known
+        self.first_calls += not member.warm
+        if known and member.warm:
+            self.members[member.problem] = replace(member, first_call_seconds=known.first_call_seconds)
+        elif not known and len(self.members) < _MOST_MEMBERS:
+            self.members[member.problem] = member
 
     def group(self) -> Group:
-        return Group(list(self.members.values()), sizes_of(self.earlier) if self.earlier else None)
+        members = list(self.members.values())
+        share = self.first_calls / max(self.calls, self.first_calls, 1)
+        if len(members) >= _FEWEST_CHANGING_SIZES and share >= _LEAST_NEW_SHARE:
+            members = [replace(each, new_size_share=share) for each in members]
+        return Group(members, sizes_of(self.earlier) if self.earlier else None)
 
     @property
     def priority(self) -> float:

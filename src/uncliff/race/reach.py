@@ -64,17 +64,12 @@ class _Timed(NamedTuple):
 class ReachFinder:
     """Times winners at other sizes. Similar layers with the same winner share what was found."""
 
-    def __init__(self, timer: Timer, allowed_seconds: float, profile: Profile) -> None:
+    def __init__(self, timer: Timer, allowed_seconds: float, profile: Profile | None = None) -> None:
         self.allowed_seconds = allowed_seconds
         self._timer = timer
         self._timed: list[_Timed] = []
-        changing = {layer_key(each.problem) for each in profile.operators if each.new_size_share}
         # A layer of one size pays for a search only once, and is better left to the library.
-        self._all_change = all(
-            layer_key(each.problem) in changing
-            for each in profile.operators
-            if each.problem.operator in CONVOLUTIONS
-        )
+        self._all_change = profile is not None and _all_convolutions_change(profile)
 
     def completed(self, group: Group, race: Race) -> Race:
         """Tries again for a win whose reach the time had cut short."""
@@ -248,6 +243,12 @@ def at_sizes(operator: OperatorProfile, race: Race, sizes: Sizes) -> OperatorPro
     return replace(
         operator, problem=problem, outputs=outputs, calls_per_step=1.0, seconds_per_step=estimate, warm=True
     )
+
+
+def _all_convolutions_change(profile: Profile) -> bool:
+    changing = {layer_key(each.problem) for each in profile.operators if each.new_size_share}
+    layers = (each.problem for each in profile.operators if each.problem.operator in CONVOLUTIONS)
+    return all(layer_key(each) in changing for each in layers)
 
 
 def _open_axes(group: Group, own: Sizes) -> list[int]:

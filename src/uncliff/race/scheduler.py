@@ -105,6 +105,11 @@ class RaceScheduler:
             races = [(group, self._with_compiled(group, race, limits, step_seconds)) for group, race in races]
         return without_losses([race for _, race in races])
 
+    def race_alone(self, group: Group) -> Race:
+        """Races one group with no profile around it. A win is extended only where the sizes keep changing."""
+        finder = ReachFinder(self._time_winner, self.seconds_left / 2) if group.new_sizes() else None
+        return self.race_group(group, finder=finder)
+
     def race_runner_up(self, operator: OperatorProfile, race: Race) -> Race:
         """Takes the win from a candidate that needs too much memory, and checks the next in its place."""
         why = "it raised the script's peak memory too far"

@@ -154,7 +154,7 @@ SLOW_OPTIMIZER = Rule(
     code="slow-optimizer",
     explanation="The optimizer's update passes over each parameter many times, or launches a kernel for each. "
     "PyTorch has other forms of the same update, and one of them measured faster in the script.",
-    applies_to="Adam, AdamW and SGD of PyTorch, on float32 parameters.",
+    applies_to="Adam, AdamW and SGD of PyTorch, on float32 parameters, and `clip_grad_norm_`.",
     fix="`uncliff run SCRIPT` puts it in the plan. `fused=True` or `foreach=` chooses a form in the script.",
     sources=(f"{GITHUB}/pytorch/pytorch/blob/main/docs/source/optim.md",),
 )
@@ -173,7 +173,8 @@ def slow_optimizer(evidence: Evidence) -> Iterator[Finding]:
             for each in trials
         ],
         fix=", ".join(
-            f"the {each.strategy} update, {times(each.speedup)}" for each in evidence.plan.optimizer_regions
+            f"{each.strategy} {each.target}, {times(each.speedup)}"
+            for each in evidence.plan.optimizer_regions
         ),
         layer="optimizer",
         location=location_of(operators),

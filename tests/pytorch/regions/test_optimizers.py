@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import itertools
 import pickle
 import sys
 
@@ -10,6 +11,7 @@ from torch import nn
 from tests.examples import MACHINE
 from uncliff.inprocess.events import Updated
 from uncliff.model.plan import Plan, Region
+from uncliff.pytorch.regions import optimizers
 from uncliff.pytorch.regions.optimizers import apply_regions
 from uncliff.run.proof.pytorch_experiments import optimizer_trials
 
@@ -121,3 +123,40 @@ def test_stocks_sensitivity_is_measured_to_the_rounding_of_a_planned_update(reco
 
     plan = Plan(machine=MACHINE, regions=[Region("optimizer", "adam", "fused", 2.0)])
     assert 0 < (trained(plan) - trained(Plan(machine=MACHINE))).abs().max() < 2e-6
+
+
+def test_plans_that_end_out_of_order_leave_stock_behind():
+    def functions():
+        return sys.modules["torch.optim.adam"]._single_tensor_adam, nn.utils.clip_grad_norm_
+
+    stock, first, second = functions(), planned("loop"), planned("fused")
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert fused_calls(lambda: train(OPTIMIZERS["adam"], 1)) == 1
+    second.__exit__(None, None, None)
+    assert functions() == stock
+
+
+@pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
+@pytest.mark.parametrize("scale", [0.01, 100.0, float("inf"), float("nan")])
+def test_each_form_of_clipping_gives_stocks_norm_and_gradients(form, scale):
+    def clipped():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3).requires_grad_(False))
+        (scale * model(torch.randn(2, 5)).sum()).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1, norm_type=3)
+        return norm, [each.grad for each in model[0].parameters()]
+
+    stock = clipped()
+    with contextlib.ExitStack() as undo, torch.profiler.profile() as profiler:
+        apply_regions([Region("optimizer", "clipping", form, 2.0)], undo)
+        torch.testing.assert_close(clipped(), stock, rtol=0, atol=0, equal_nan=True)
+    scales_at_once = any(each.key == "aten::_foreach_mul_" for each in profiler.key_averages())
+    assert scales_at_once == (form == "foreach" or (form == "fused" and scale != 0.01))
+
+
+def test_without_a_plan_the_fastest_form_is_kept_after_a_few_turns(monkeypatch):
+    seconds = itertools.cycle([3.0, 1.0])  # The loop goes first, and then the fused form.
+    monkeypatch.setattr(optimizers, "timed_on", lambda call, device: (call(), next(seconds)))
+    with contextlib.ExitStack() as undo:
+        optimizers.settle_optimizers(lambda: True, undo)
+        assert fused_calls(lambda: train(OPTIMIZERS["adam"], 10)) == 3 + 4

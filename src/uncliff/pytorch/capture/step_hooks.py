@@ -29,6 +29,7 @@ from uncliff.pytorch.capture.spawned_ranks import refuse_spawned_ranks
 from uncliff.pytorch.capture.values import digest_loss, digest_output, needs_grad
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
 from uncliff.pytorch.hooks.observer import observe_this_thread, unobserved
+from uncliff.pytorch.regions.clipping import replace_clipping
 from uncliff.pytorch.regions.modules import is_supported
 
 # Later calls follow the tokens chosen so far, and rounding can flip a near tie.
@@ -74,6 +75,7 @@ class StepHooks:
         for name in ("backward", "grad"):
             self._hook_backward(name)
         self._hook_optimizers()
+        replace_clipping(self._as_optimizer, self._undo)
         for owner, name in (
             (dataloader.DataLoader, "__iter__"),
             (dataloader._BaseDataLoaderIter, "__next__"),
@@ -257,6 +259,20 @@ class StepHooks:
         self._patch(torch.optim.Optimizer, "__init__", watched_initialize)
         self._undo.callback(register_optimizer_step_pre_hook(before_step).remove)
         self._undo.callback(register_optimizer_step_post_hook(after_step).remove)
+
+    def _as_optimizer(self, clip: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        thread = self._recorder.thread
+
+        def watched_clip(*args: Any, **kwargs: Any) -> torch.Tensor:
+            if is_compiling() or thread.in_optimizer:
+                return clip(*args, **kwargs)
+            thread.in_optimizer = True
+            try:
+                return clip(*args, **kwargs)
+            finally:
+                thread.in_optimizer = False
+
+        return watched_clip
 
     def _hook_loader(self, owner: type, name: str) -> None:
         load, recorder = getattr(owner, name), self._recorder

@@ -101,7 +101,7 @@ class AutoRaces:
             worker, deadline - time.monotonic(), threads=threads, unsafe=False, grace_seconds=0.0, skip=skip
         )
         try:
-            race = scheduler.race_group(group)
+            race = scheduler.race_alone(group)
         finally:
             if gpu:  # The script may yet need all of the GPU's memory.
                 worker.close()

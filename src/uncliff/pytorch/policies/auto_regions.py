@@ -29,6 +29,7 @@ from uncliff.race.timer import typical_seconds
 from uncliff.system.decision_cache import DecisionCache
 
 _TRACE_SECONDS, _SECONDS_A_MODULE, _IMPORT_SECONDS = 0.3, 0.05, 2.0
+_DYNAMIC_FACTOR = 2.5
 _BOTH_PASSES = 2.5  # Times the forward pass.
 _CHEAP_TRACE_SECONDS, _DEAREST_TRACE_SECONDS = 2.5, 8.0
 _COSTLY_SHARE, _COSTLY_SECONDS = 0.02, 0.1
@@ -63,7 +64,8 @@ class _Account:
 
     @property
     def cost_seconds(self) -> float:
-        return self.region.compile_seconds + _IMPORT_SECONDS * ("torch._dynamo" not in sys.modules)
+        factor = _DYNAMIC_FACTOR if len(self.sizes) > 1 and not self.is_decided else 1
+        return factor * self.region.compile_seconds + _IMPORT_SECONDS * ("torch._dynamo" not in sys.modules)
 
 
 class AutoRegions:

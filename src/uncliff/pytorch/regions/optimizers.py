@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -21,6 +21,7 @@ from uncliff.model.plan import LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Region
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
+from uncliff.pytorch.regions.clipping import Chooser, Update, swap_clipping
 from uncliff.pytorch.tensors import kind_of_tensor
 
 _RULES = ("adam", "adamw", "sgd")  # From PyTorch 2.6 on, AdamW goes through Adam's functions.
@@ -33,9 +34,8 @@ _FUNCTIONS: dict[OptimizerForm, str] = {
 _DECLINED_OPTIONS = ("capturable", "differentiable", "has_sparse_grad", "has_complex", "nesterov")
 _AUTO_TURNS = 3
 
-_Update = Callable[[OptimizerForm], None]
-# Takes the rule, the form that stock would use, the parameters, and a function that updates them in a form.
-_Chooser = Callable[[str, OptimizerForm, list[Tensor], _Update], None]
+_choosers: list[Chooser] = []
+_swaps = ExitStack()
 
 
 def apply_regions(regions: list[Region], undo: ExitStack) -> None:
@@ -48,8 +48,8 @@ def race_optimizers(log: Callable[[Updated], None], undo: ExitStack) -> None:
     """Makes the forms take turns on each group of parameters, and logs the time of each."""
     calls: Counter[int] = Counter()
 
-    def in_turn(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: _Update) -> None:
-        group = id(parameters[0])
+    def in_turn(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: Update) -> None:
+        group = hash((rule, id(parameters[0])))
         forms = sorted(_FUNCTIONS, key=lambda form: (form != "fused", form != stock))
         form = forms[calls[group] % len(forms)]
         calls[group] += 1
@@ -61,17 +61,13 @@ def race_optimizers(log: Callable[[Updated], None], undo: ExitStack) -> None:
 
 def settle_optimizers(may_choose: Callable[[], bool], undo: ExitStack) -> None:
     """Makes the forms take a few turns on each group of parameters, and then keeps the fastest."""
-    samples: defaultdict[int, dict[OptimizerForm, list[float]]] = defaultdict(dict)
+    samples: dict[tuple[str, int], dict[OptimizerForm, list[float]]] = {}
 
-    def settled(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: _Update) -> None:
+    def settled(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: Update) -> None:
         if not may_choose() or torch.are_deterministic_algorithms_enabled():
             return update(stock)
         # `foreach` takes more memory than the others, and no proof would notice.
-        times = samples[id(parameters[0])] = samples[id(parameters[0])] or {
-            stock: [],
-            "fused": [],
-            "loop": [],
-        }
+        times = samples.setdefault((rule, id(parameters[0])), {stock: [], "fused": [], "loop": []})
         if len(times[form := min(times, key=lambda each: len(times[each]))]) < _AUTO_TURNS:
             return times[form].append(timed_on(lambda: update(form), str(parameters[0].device))[1])
         best = min(times, key=lambda each: min(times[each]))
@@ -85,7 +81,7 @@ def perturb_regions(regions: list[Region], undo: ExitStack) -> None:
     rules = {each.target for each in regions}
     generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
 
-    def perturbed(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: _Update) -> None:
+    def perturbed(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: Update) -> None:
         update(stock)
         for each in parameters if rule in rules else ():
             noise = torch.empty_like(each).uniform_(-1, 1, generator=generator(each.device))
@@ -95,7 +91,27 @@ def perturb_regions(regions: list[Region], undo: ExitStack) -> None:
         _swap(perturbed, undo)
 
 
-def _swap(choose: _Chooser, undo: ExitStack) -> None:
+def _swap(choose: Chooser, undo: ExitStack) -> None:
+    """Sends every update to `choose`, or to a later one while that lasts. They may end in any order."""
+
+    def end() -> None:
+        _choosers.remove(choose)
+        if not _choosers:
+            _swaps.close()
+
+    if not _choosers:
+        _install(_choose_by_latest, _swaps)
+    _choosers.append(choose)
+    undo.callback(end)
+
+
+def _choose_by_latest(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: Update) -> None:
+    latest = _choosers[-1:]  # The script may have kept a replacement by its name.
+    latest[0](rule, stock, parameters, update) if latest else update(stock)
+
+
+def _install(choose: Chooser, undo: ExitStack) -> None:
+    swap_clipping(choose, undo)
     for rule in _RULES:
         module = sys.modules.get(f"torch.optim.{rule}")
         functions = {form: getattr(module, f"{prefix}_{rule}", None) for form, prefix in _FUNCTIONS.items()}
@@ -107,7 +123,7 @@ def _swap(choose: _Chooser, undo: ExitStack) -> None:
 
 
 def _swapped(
-    rule: str, stock: OptimizerForm, functions: dict[OptimizerForm, Any], choose: _Chooser
+    rule: str, stock: OptimizerForm, functions: dict[OptimizerForm, Any], choose: Chooser
 ) -> Callable[..., None]:
     @functools.wraps(functions[stock])
     @never_compiled

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from uncliff.inprocess.events import Trialled, Updated
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Plan, Region, entries_from
+from uncliff.model.plan import CLIPPING, LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Plan, Region, entries_from
 from uncliff.model.race import Race
 from uncliff.model.trials import AutogradTrial, OptimizerTrial
 from uncliff.race.reach import without_losses
@@ -50,7 +50,7 @@ def try_optimizer_forms(evidence: Evidence, confirmer: Confirmer) -> None:
         return
     if not (trials := optimizer_trials(run.events(Updated))):
         return
-    replaced = {each.problem for each in operators}
+    replaced = {each.problem for each in operators if any(trial.rule != CLIPPING for trial in trials)}
     why = "the optimizer's update is replaced as a whole"
     evidence.races = [
         without_winner(race, why) if race.problem in replaced else race for race in evidence.races
@@ -76,7 +76,9 @@ def optimizer_trials(updates: list[Updated]) -> list[OptimizerTrial]:
         totals = {form: max(sum(each[form] for each in groups), 1e-9) for form in forms}
         best = min(totals, key=totals.__getitem__, default=None)
         if best and totals[stock] > LEAST_OPTIMIZER_SPEEDUP * totals[best]:
-            trials.append(OptimizerTrial(rule, stock, best, totals[stock] / totals[best]))
+            trials.append(
+                OptimizerTrial(rule, stock, best, totals[stock] / totals[best], totals[stock] - totals[best])
+            )
     return trials
 
 
