@@ -11,7 +11,7 @@ import traceback
 from unittest import mock
 
 from benchmarks.gpu.layers import REPORTED, operators_of
-from uncliff.pytorch.candidates.registry import all_candidates, candidates_for
+from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute, writes_in_place
@@ -51,8 +51,9 @@ def first_calls(names, device, small):
     ours = [
         (candidate.name, *layer)
         for layer in layers
-        for candidate, _ in candidates_for(layer[1].problem)
-        if candidate.name.startswith("triton-")
+        for candidate in all_candidates().values()
+        if candidate.name.startswith("triton-") and candidate.serves((problem := layer[1].problem).operator)
+        if candidate.build(problem) and candidate.promising(problem)
     ]
     for candidate, name, usual, other in (*ours, *((STOCK, *layer) for layer in layers)):
         row = {"layer": name, "pass": usual.sites[0].pass_, "candidate": candidate}

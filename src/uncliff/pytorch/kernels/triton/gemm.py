@@ -11,7 +11,7 @@ from uncliff.pytorch.kernels.triton.chips import Chip
 from uncliff.pytorch.kernels.triton.copying import Preparation, as_it_is, reordered
 from uncliff.pytorch.kernels.triton.launch import Launch, Routine, TooLargeError, counter, side_numbers
 from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, Layer, Layout, Walk, blocks
-from uncliff.pytorch.kernels.triton.patches import Fit, Patch, fitted, patch_for, tile_named
+from uncliff.pytorch.kernels.triton.patches import Fit, Patch, fitted, moves_wide, patch_for, tile_named
 from uncliff.pytorch.kernels.triton.tiles import GemmTile
 
 _LONG_FOLD = 8
@@ -35,6 +35,7 @@ class _Constants(NamedTuple):
     weight_strides: Sizes  # The target channels', the taps', then the source channels'.
     bias_stride: int
     stores_along_positions: bool
+    stored_unit: int  # The adjacent channels in one store, where the kernel groups them itself.
 
 
 class Phases(NamedTuple):
@@ -75,6 +76,7 @@ def plan_gemm(layer: Layer, tile_name: str, chip: Chip) -> Routine:
     strides, prepare = _weight_layout(layer, chip, folds=fold_count > 1)
     produced, summed = (strides[1], strides[0]) if layer.direction == "backward" else strides[:2]
     numbers = (side_numbers(layer.source), side_numbers(layer.target), counter(phases.extents))
+    groups_stores = chip.is_amd and fold_count == 1 and moves_wide(layer.target, layer)
 
     def launch_with(arithmetic: Arithmetic) -> Launch:
         fit = fit_gemm(layer, tile_named(tile_name, chip, layer.dtype, arithmetic), chip, arithmetic)
@@ -101,6 +103,7 @@ def plan_gemm(layer: Layer, tile_name: str, chip: Chip) -> Routine:
             weight_strides=(produced, *layer.tap_strides(strides), summed),
             bias_stride=layer.bias_stride,
             stores_along_positions=not layer.target.channels_adjacent and phases.folded[-1] < _LONG_FOLD,
+            stored_unit=layer.widest_vector if groups_stores else 1,
         )
         count = blocks(positions, fit.rows) * math.prod(programs)
         return Launch("gemm.uncliff_gemm_conv", chip, count, numbers, constants, fit.warps, fit.stages)

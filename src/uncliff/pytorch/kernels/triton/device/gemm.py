@@ -76,6 +76,9 @@ def uncliff_gemm_conv(
     if bias is not None:
         total += tl.load(bias + channel * L.bias_stride, column_exists, other=0.0).to(tl.float32)[None, :]
     rows, columns = (coordinates, phases, inside), (channel, folds, column_exists)
+    if L.stored_unit > 1:
+        first = column_block * L.columns + tl.arange(0, L.columns // L.stored_unit) * L.stored_unit
+        columns = (group * L.channels + first, folds, first < L.channels)
     _scatter(target, target_side, rows, columns, total.to(target.dtype.element_ty), L)
 
 
@@ -112,7 +115,12 @@ def _scatter(target, side, rows, columns, values, L: tl.constexpr):
             mask &= reached.to(tl.uint32) < sizes[axis]
         start += index * strides[axis]
     offset = tl.expand_dims(start, DOWN) + tl.expand_dims(shift, 1 - DOWN)
-    tl.store(target + offset, tl.trans(values) if TURNED else values, mask)
+    if L.stored_unit > 1:  # Given two axes, Triton stores a product's elements one by one on AMD.
+        vectors = tl.reshape(values, [L.rows, L.columns // L.stored_unit, L.stored_unit])
+        lanes = tl.arange(0, L.stored_unit)[None, None, :]
+        tl.store(target + (offset[:, :, None] + lanes), vectors, mask[:, :, None])
+    else:
+        tl.store(target + offset, tl.trans(values) if TURNED else values, mask)
 
 
 @triton.jit

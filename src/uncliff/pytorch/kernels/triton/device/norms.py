@@ -46,7 +46,7 @@ def _merged(count, mean, squares, added, added_mean):
     """Adds so many values to running moments, by Welford's and Chan's method, in which nothing cancels."""
     root = tl.rsqrt(tl.maximum(count + added, 1.0))  # Far cheaper than a division on AMD.
     distance = added_mean - mean
-    step = distance * (added * root * root)
+    step = distance * tl.where(count == 0, tl.minimum(added, 1.0), added * root * root)  # The first is exact.
     return count + added, mean + step, squares + (distance * count) * step
 
 
