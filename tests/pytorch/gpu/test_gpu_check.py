@@ -101,7 +101,7 @@ def test_a_stage_that_hangs_ends_the_check_with_its_results_saved(tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["faults"] == ["the check: it overran its limit"]
 
 
-@pytest.mark.parametrize("name", [each for each in layers.REPORTED if not each.startswith(("att", "prod"))])
+@pytest.mark.parametrize("name", layers.REPORTED)
 def test_each_layer_can_be_raced_on_a_triton_kernel_at_two_sizes(name, monkeypatch):
     monkeypatch.setattr(kernels, "chip_of", lambda device: kernels.Chip("gfx1100", 48))
     ours = [each for each in all_candidates().values() if each.name.startswith("triton-")]

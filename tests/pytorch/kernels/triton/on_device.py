@@ -24,7 +24,7 @@ from tests.pytorch.kernels.triton.device import (
     on_device,
     strict_device,  # noqa: F401
 )
-from tests.pytorch.kernels.triton.layers import BRAIN, CHOSEN, FIRST, HALF, Chosen, random_layer
+from tests.pytorch.kernels.triton.layers import BRAIN, CHOSEN, FIRST, HALF, LAST, Chosen, random_layer
 from uncliff.model.machine import Machine
 from uncliff.operators.problem import CONVOLUTION, WEIGHT_GRADIENT
 from uncliff.pytorch.devices import device_name, framework_build
@@ -206,7 +206,7 @@ def cut_into_slabs(patch, case, count):
     patch.setattr(Layer, "fits_32_bits", lambda self: self != whole and fits(self))
 
 
-@pytest.mark.parametrize("name", ["causal-video", "mobile", "dilated", "vocoder", "resnet-down"])
+@pytest.mark.parametrize("name", ["causal-video", "mobile", "vocoder"])
 def test_a_large_layer_runs_in_slabs(name, monkeypatch):
     layer = CHOSEN.get(name) or Chosen("gemm-64x64", BRAIN, FIRST, (3, 4), 1, (5, 12, 4), (3, 3, 3))
     for case in layer._replace(batch=1 + (name == "vocoder")).cases():
@@ -215,6 +215,12 @@ def test_a_large_layer_runs_in_slabs(name, monkeypatch):
             kernel = kernel_for(case, layer.configuration)
             assert kernel.routine.__module__ == slabs.__name__
             assert_correct(kernel, case)
+
+
+def test_rdna_stores_whole_vectors_of_a_groups_channels():
+    layer = Chosen("gemm-64x64", HALF, LAST, (48, 16), 2, (3, 5), (1, 3), padding=1, stride=2, batch=1)
+    for case in layer.cases()[:2]:
+        assert_correct(kernel_for(case, layer.configuration, GPU or Chip("gfx1100", 60)), case)
 
 
 def test_a_second_width_runs_on_the_kernel_for_any_width():

@@ -7,18 +7,24 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 import uncliff
+from benchmarks.triton_sums import passes_of
 from tests.pytorch.kernels.triton.device import CHIPS, DEVICE, GPU, LAYERS, QUIET, on_device
 from tests.pytorch.kernels.triton.device import strict_device as strict_device
 from uncliff.model.machine import Machine
+from uncliff.model.profile import OperatorProfile
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.triton_sums import CANDIDATES
 from uncliff.pytorch.devices import device_name, framework_build
 from uncliff.pytorch.hooks.schema import schema_of
+from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.kernels import triton as kernels
 from uncliff.pytorch.kernels.triton.launch import Launch
+from uncliff.pytorch.racing.checks import Checks
+from uncliff.pytorch.racing.operands import make_operands
 from uncliff.pytorch.tensors import as_tuple, describe
 
 pytestmark = QUIET
@@ -277,6 +283,16 @@ def test_interpolation_gradients(seed, run):
     stock = schema_of(f"upsample_{mode}_backward").operator
     exact = stock(gradient.float(), *arguments[1:]) if "nearest" in mode else stock(*wide(arguments))
     assert_close(result, exact.double(), dtype, 8 * gradient.numel() / result.numel() + 8)
+
+
+@pytest.mark.parametrize("name", ["instance-norm", "bicubic-nhwc"])
+def test_a_kernel_passes_the_checks_of_a_race(name, monkeypatch):
+    monkeypatch.setattr(kernels, "chip_of", lambda device: CHIPS[0])
+    for described in passes_of(name, "float32", (1, 3, 3, 5)).values():
+        problem = replace(described, device=DEVICE)
+        (candidate,) = (each for each in CANDIDATES if each.serves(problem.operator))
+        operands = make_operands(OperatorProfile(problem, [], "", 1, 1, 0))
+        Checks(problem, operands, candidate.build(problem), stock_kernel(problem)).run_all()
 
 
 def test_a_plan_trains_a_model_on_the_kernels(plan_for, monkeypatch):

@@ -76,7 +76,7 @@ def plan_gemm(layer: Layer, tile_name: str, chip: Chip) -> Routine:
     strides, prepare = _weight_layout(layer, chip, folds=fold_count > 1)
     produced, summed = (strides[1], strides[0]) if layer.direction == "backward" else strides[:2]
     numbers = (side_numbers(layer.source), side_numbers(layer.target), counter(phases.extents))
-    groups_stores = chip.is_amd and fold_count == 1 and moves_wide(layer.target, layer)
+    groups_stores = chip.family == "rdna" and fold_count == 1 and moves_wide(layer.target, layer)
 
     def launch_with(arithmetic: Arithmetic) -> Launch:
         fit = fit_gemm(layer, tile_named(tile_name, chip, layer.dtype, arithmetic), chip, arithmetic)

@@ -115,7 +115,7 @@ def _scatter(target, side, rows, columns, values, L: tl.constexpr):
             mask &= reached.to(tl.uint32) < sizes[axis]
         start += index * strides[axis]
     offset = tl.expand_dims(start, DOWN) + tl.expand_dims(shift, 1 - DOWN)
-    if L.stored_unit > 1:  # Given two axes, Triton stores a product's elements one by one on AMD.
+    if L.stored_unit > 1:  # Given two axes, Triton stores a product's elements one by one on RDNA.
         vectors = tl.reshape(values, [L.rows, L.columns // L.stored_unit, L.stored_unit])
         lanes = tl.arange(0, L.stored_unit)[None, None, :]
         tl.store(target + (offset[:, :, None] + lanes), vectors, mask[:, :, None])
