@@ -157,6 +157,9 @@ class AutoKernels:
         finally:
             self._busy.release()
 
+    def entry_for(self, problem: Problem) -> PlanEntry | None:
+        return self._device(problem.device).kernels.entry_for(problem)
+
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         self._routes += 1
         if self._routes % _MOST_ROUTES == 0:  # Shapes may never repeat.

@@ -63,6 +63,7 @@ def elementwise(x, y, mask, count):
         *(torch.stack([x, y], -1), aten.select_backward(x, [4, 3, 37], 1, -1)),
         *(aten.slice_backward(x, [4, 50], 1, 5, 42, 1), aten.slice_backward(x, [8, 37], 0, 1, 8, 2)),
         *(aten.slice_backward(x, [9, 37], 0, -4, 9, 1), aten.copy(x, y[0])),
+        *(F.pad(x, (1, 2, 0, 3), value=0.3), x.roll((1, -5), (0, 1)), x.roll(4, 0)),
     ]
 
 

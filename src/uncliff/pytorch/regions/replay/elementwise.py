@@ -61,9 +61,9 @@ def _gelu_gate(x: Expression, approximate: str) -> Expression:
 
 
 def _gelu_backward(gradient: Expression, x: Expression, approximate: str) -> Expression:
-    gate = _gelu_gate(x, approximate)
     if approximate == "none":
-        return gradient * (gate + x * exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+        return gradient * Expression("GELU_SLOPE", x)
+    gate = _gelu_gate(x, approximate)
     return gradient * (gate + x * gate * (1 - gate) * (x * x * (3 * _TANH_SCALE * _TANH_CUBIC) + _TANH_SCALE))
 
 
@@ -272,6 +272,39 @@ def _select_scatter(out: View, base: Any, piece: View, axis: int, index: Any) ->
 
 rule("slice_backward")(lambda out, piece, sizes, *place: _slice_scatter(out, 0, piece, *place))
 rule("select_backward")(lambda out, piece, sizes, *place: _select_scatter(out, 0, piece, *place))
+
+
+@rule("constant_pad_nd")
+def _pad(out: View, x: View, amounts: Sequence[Any], value: Any) -> list[Loop]:
+    if not all(isinstance(each, int) and each >= 0 for each in amounts):
+        raise Unsupported("The padding varies, or crops.")
+    out.buffer.disjoint = True
+    loops: list[Loop] = []
+    for pair, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        axis = x.rank - 1 - pair
+        loops += _copy(out.narrowed(axis, 0, before), value)
+        loops += _copy(out.narrowed(axis, before + x.sizes[axis], after), value)
+        out = out.narrowed(axis, before, x.sizes[axis])
+    return loops + _copy(out, x)
+
+
+@rule("roll")
+def _roll(out: View, x: View, shifts: Sequence[Any], axes: Sequence[int]) -> list[Loop]:
+    if not axes or len({axis % max(x.rank, 1) for axis in axes}) < len(axes) or not x.rank:
+        raise Unsupported("ATen flattens the tensor, or rolls an axis twice.")
+    out.buffer.disjoint = True
+    pairs = [(out, x)]
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.sizes[axis]
+        if not (isinstance(size, int) and isinstance(shift, int) and size):
+            raise Unsupported("The shift's place varies.")
+        moved, rest = shift % size, size - shift % size
+        pairs = [
+            (to.narrowed(axis, start, length), source.narrowed(axis, origin, length))
+            for to, source in pairs
+            for start, origin, length in ((0, rest, moved), (moved, 0, rest))
+        ]
+    return [loop for pair in pairs for loop in _copy(*pair)]
 
 
 @rule("glu")

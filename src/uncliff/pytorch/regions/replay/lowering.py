@@ -21,6 +21,7 @@ from uncliff.pytorch.kernels.cpu.program.views import Buffer, Unsupported, View
 from uncliff.pytorch.regions.replay import elementwise, kernels, reductions  # noqa: F401 (they add their rules)
 from uncliff.pytorch.regions.replay.rules import RULES, Rule
 from uncliff.pytorch.regions.strategy import Declined
+from uncliff.pytorch.regions.winners import is_better_in_aten
 
 # Their results' places follow from the fake tensors alone.
 _VIEWS = """alias detach diagonal expand permute select slice split split_with_sizes squeeze t transpose unbind
@@ -158,7 +159,7 @@ _SCALARS = (torch.SymFloat, torch.SymBool, int, float)
 
 def _rule_for(node: Node, target: OpOverload) -> Rule | None:
     if target not in PLANNERS:
-        return RULES.get(str(target))
+        return None if is_better_in_aten(node) else RULES.get(str(target))
     fakes: Any = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     launch = PLANNERS[target](*_in_schema_order(target, *fakes))
     fields = tree_map_only(torch.SymInt, size_of, launch.fields)

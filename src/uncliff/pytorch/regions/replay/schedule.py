@@ -70,8 +70,6 @@ class _Order:
         self._fence = -1  # The last call that changes a tensor. Nothing moves across it.
 
     def add(self, step: Any) -> None:
-        if isinstance(step, Call) and step.mutates:
-            self._fence = len(self.steps)
         earliest = max([self._fence, *self._awaited(step)])
         neighbours = {earliest}.union(*(self._readers[each] for each in step.reads))
         for place in sorted(each for each in neighbours if each >= max(earliest, 0)):
@@ -83,6 +81,8 @@ class _Order:
             self.steps.append(None)
         self._put(place, step)
         self._draw_producers(place)
+        if isinstance(step, Call) and step.mutates:
+            self._fence = place
 
     def _awaited(self, step: Any) -> set[int]:
         overwritten = [each for each in step.writes if not (isinstance(each, Buffer) and each.disjoint)]

@@ -19,7 +19,7 @@ from uncliff.pytorch.kernels.cpu.program.views import DTYPE_CODES, FLOATS, Buffe
 _MAX_AXES = 5  # One more may be added, for the rows or the columns.
 _MAX_INSTRUCTIONS = 160
 _LONGEST_ROW = 1 << 18  # A whole row has to fit the workspace, and one thread reduces it.
-_LARGEST_TRANSPOSED = 1 << 15  # ATen is quicker at larger sums over a middle axis.
+_LARGEST_TRANSPOSED = 1 << 15
 _SHORT_ROW = 8
 _SMALL_BLOCK = 256
 _WRITES = ("STORE", "COLUMN_SUM")
@@ -113,21 +113,23 @@ def memory_order(sizes: Sizes, strides: Sizes) -> list[int]:
 
 
 def _in_memory_order(loop: Loop, reduced: Container[int] | None) -> Loop:
-    guide = min(
-        loop.accesses("STORE") + loop.accesses("LOAD"), key=lambda each: each.strides.count(0), default=None
-    )
+    guide = min(loop.accesses("STORE") + loop.accesses("LOAD"), key=_broadcast_axes, default=None)
     order = memory_order(loop.sizes, guide.strides if guide else (0,) * len(loop.sizes))
     if reduced is None:
         return _coalesced(loop.reordered(order, None))
-    rows, columns = (
-        [axis for axis in order if axis not in reduced],
-        [axis for axis in order if axis in reduced],
-    )
+    rows = [axis for axis in order if axis not in reduced]
+    columns = [axis for axis in order if axis in reduced]
     if hint(product(loop.sizes[axis] for axis in columns)) > _LONGEST_ROW:
         raise Unsupported("The rows are too long.")
-    if columns and order[-1] in rows and hint(product(loop.sizes)) > _LARGEST_TRANSPOSED:
+    # A large block is worth transposing only if more than a plain reduction is done with it.
+    is_transposed = columns and order[-1] in rows and hint(product(loop.sizes)) > _LARGEST_TRANSPOSED
+    if is_transposed and (len(columns) > 1 or guide not in loop.accesses("STORE")):
         raise Unsupported("The rows are not contiguous.")
     return _coalesced(loop.reordered(rows + columns, len(rows)))
+
+
+def _broadcast_axes(access: Access) -> int:
+    return access.strides.count(0)
 
 
 def _coalesced(loop: Loop) -> Loop:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from array import array
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from uncliff.pytorch.kernels.cpu.program.views import Buffer
 
 _NUMBER, _SUM, _PRODUCT, _QUOTIENT, _LARGER = range(5)
 _ALIGNMENT = 64
+_ROOM_TO_GROW = 8  # An eighth, since sizes often grow a little with each call.
 # Fresh pages cost more than a light step does, so a workspace is kept unless it is unusually large.
 _KEPT_BYTES = 64 << 20
 _KEPT_BYTES_PER_THREAD = 4 << 20
@@ -33,11 +33,8 @@ class _Workspace:
         self.size_bytes = size_bytes
 
 
-class _PerThread(threading.local):
-    workspace = _Workspace(0)
-
-
-_per_thread = _PerThread()
+# Not one for each thread, since a server may start a thread for each request.
+_idle_workspaces: list[_Workspace] = []
 
 
 class Segment:
@@ -60,15 +57,20 @@ class Segment:
         self._kernel = _kernel("replay")
 
     def run(self, *arguments: int) -> None:
-        workspace, threads = _per_thread.workspace, torch.get_num_threads()
+        threads = torch.get_num_threads()
+        try:
+            kept = workspace = _idle_workspaces.pop()
+        except IndexError:
+            kept = workspace = _Workspace(0)
         while needed_bytes := self._kernel(
             self._program, self._pack(workspace.address, workspace.size_bytes, threads, *arguments)
         ):
             if needed_bytes < 0:
                 raise RuntimeError("A native kernel gave up on its data.")
-            workspace = _Workspace(needed_bytes + needed_bytes // 8)  # Sizes often grow a little each call.
+            workspace = _Workspace(needed_bytes + needed_bytes // _ROOM_TO_GROW)
             if needed_bytes <= _KEPT_BYTES + threads * _KEPT_BYTES_PER_THREAD:
-                _per_thread.workspace = workspace
+                kept = workspace
+        _idle_workspaces.append(kept)
 
 
 def _kernel(name: str) -> Any:

@@ -19,6 +19,15 @@ INLINE Vector rounded_to(Vector x, const i64 dtype) {
     return load_as(halves, dtype);
 }
 
+INLINE Vector rounded_to_bfloat16(Vector x) {
+#if defined(__GNUC__) || defined(__clang__)
+    typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
+    return choose(is_nan(x), x, (Vector)(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) & 0xffff0000));
+#else
+    return rounded_to(x, BFLOAT16);
+#endif
+}
+
 INLINE Vector any_exponential(Vector x) {
     if (in_every_lane(is_within(x, 87))) return exponential(x);
     const Vector large = multiply(scaled_exponential(minimum(broadcast(89.5f), x), -2), broadcast(4));
@@ -34,9 +43,11 @@ INLINE Vector exponential_less_one(Vector x) {
 INLINE Vector logistic(Vector x) { return divide(broadcast(1), add(broadcast(1), any_exponential(negated(x)))); }
 
 INLINE Vector hyperbolic_tangent(Vector x) {
-    const Vector size = minimum(broadcast(10), absolute(x)), grown = exponential_less_one(add(size, size));
-    const Vector result = divide(grown, add(grown, broadcast(2)));
-    return if_sign_bit(x, negated(result), result);
+    static const float series[] = {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+    const Vector faded = exponential(multiply(absolute(x), broadcast(-2))), one = broadcast(1);
+    const Vector size = divide(subtract(one, faded), add(one, faded));
+    return choose(is_within(x, 0.38f), multiply(x, polynomial(multiply(x, x), series, 6)),
+                  if_sign_bit(x, negated(size), size));
 }
 
 INLINE Vector any_logarithm(Vector x) {
@@ -66,6 +77,11 @@ INLINE Vector error_function(Vector x) {
     const Vector below = normal_distribution(multiply(x, broadcast(1.41421356f))).value;
     return choose(is_within(x, 0.6f), multiply(x, polynomial(multiply(x, x), series, 7)),
                   multiply_add(below, broadcast(2), broadcast(-1)));
+}
+
+INLINE Vector gelu_slope(Vector x) {
+    const Probability p = normal_distribution(x);
+    return multiply_add(x, p.slope, p.value);
 }
 
 OUTLINE void waves_by_lane(float *values, bool cosine) {

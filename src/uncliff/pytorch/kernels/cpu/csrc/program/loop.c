@@ -52,13 +52,38 @@ static Place place_of(const Tile *tile, i64 tensor) {
     }                                                                                                        \
     break
 
+INLINE Vector arithmetic(const int operation, Vector x, Vector y) {
+    if (operation == ADD || operation == SUBTRACT) return operation == ADD ? add(x, y) : subtract(x, y);
+    return operation == MULTIPLY ? multiply(x, y) : divide(x, y);
+}
+
+/* So light an operation is bound by the loop's own instructions, unless its steps are constants. */
+INLINE void sweep(const int operation, Value to, Value a, Value b, i64 rows, i64 width, const bool a_moves,
+                  const bool b_moves) {
+    for (; rows; rows--, to.at += to.stride, a.at += a.stride, b.at += b.stride) {
+        const Vector x = load(a.at), y = load(b.at);
+        i64 i = 0;
+#define ONE_VECTOR(i)                                                                                        \
+    store(to.at + i, arithmetic(operation, a_moves ? load(a.at + i) : x, b_moves ? load(b.at + i) : y))
+        for (; i + 4 * LANES <= width; i += 4 * LANES) UP_TO_FOUR(v, 4, ONE_VECTOR(i + v * LANES));
+        for (; i < width; i += LANES) ONE_VECTOR(i);
+    }
+}
+
+#define SWEEP(operation)                                                                                     \
+    if (a.step && b.step) sweep(operation, to, a, b, rows, width, true, true);                               \
+    else if (b.step) sweep(operation, to, a, b, rows, width, false, true);                                   \
+    else if (a.step) sweep(operation, to, a, b, rows, width, true, false);                                   \
+    else sweep(operation, to, a, b, rows, width, false, false);                                              \
+    break
+
 /* An operation of one or two values repeats the first as the others. */
 OUTLINE void compute(i64 operation, Value to, Value a, Value b, Value c, i64 rows, i64 width) {
     switch (operation) {
-    case ADD: EACH_VECTOR(add(x, y));
-    case SUBTRACT: EACH_VECTOR(subtract(x, y));
-    case MULTIPLY: EACH_VECTOR(multiply(x, y));
-    case DIVIDE: EACH_VECTOR(divide(x, y));
+    case ADD: SWEEP(ADD);
+    case SUBTRACT: SWEEP(SUBTRACT);
+    case MULTIPLY: SWEEP(MULTIPLY);
+    case DIVIDE: SWEEP(DIVIDE);
     case MAXIMUM: EACH_VECTOR(larger_or_nan(x, y));
     case MINIMUM: EACH_VECTOR(smaller_or_nan(x, y));
     case GREATER: EACH_VECTOR(truth(is_greater(x, y)));
@@ -78,8 +103,9 @@ OUTLINE void compute(i64 operation, Value to, Value a, Value b, Value c, i64 row
     case SIGMOID: EACH_VECTOR(logistic(x));
     case ERF: EACH_VECTOR(error_function(x));
     case NORMAL: EACH_VECTOR(normal_distribution(x).value);
+    case GELU_SLOPE: EACH_VECTOR(gelu_slope(x));
     case TO_FLOAT16: EACH_VECTOR(rounded_to(x, FLOAT16));
-    case TO_BFLOAT16: EACH_VECTOR(rounded_to(x, BFLOAT16));
+    case TO_BFLOAT16: EACH_VECTOR(rounded_to_bfloat16(x));
     }
 }
 
@@ -118,6 +144,12 @@ static float highest(const float *row, i64 count) {
     return mask_bits(nans) ? NAN : best;
 }
 
+INLINE float short_sum(const float *row, i64 count) {
+    Vector sum = count % LANES ? load_first(row + count / LANES * LANES, FLOAT32, count % LANES) : broadcast(0);
+    for (i64 i = 0; i + LANES <= count; i += LANES) sum = add(sum, load(row + i));
+    return sum_lanes(sum);
+}
+
 static Value reduce_rows(const Tile *tile, i64 operation, Value from, float *slot) {
     const i64 columns = tile->columns;
     for (i64 r = 0; r < (from.stride ? tile->rows : 1); r++) {
@@ -125,6 +157,7 @@ static Value reduce_rows(const Tile *tile, i64 operation, Value from, float *slo
         float result;
         if (operation == ROW_MAX) result = from.step ? highest(row, columns) : row[0];
         else if (!from.step) result = columns ? row[0] * (float)columns : 0;
+        else if (columns < 8 * LANES) result = short_sum(row, columns);
         else result = (float)add_span(0, (const char *)row, NULL, columns, 0, DEVIATIONS, FLOAT32);
         store(slot + r * LANES, broadcast(result));
     }

@@ -6,6 +6,7 @@
 
 #define MAX_TILE_ROWS 128
 #define TRANSPOSED_COLUMNS 64
+#define STAGED_HALVES 256 /* Scattered ones are brought together, and then converted as vectors. */
 
 /* Part of a block's values. A `step` of 0 means one vector for a whole row, and a `stride` of 0 one row for
  * all of them. */
@@ -23,6 +24,18 @@ typedef struct {
 
 #define LOAD_EACH(type)                                                                                      \
     for (i64 i = 0; i < count; i++) to[i] = (float)((const type *)from)[i * stride]
+
+/* Runs a statement in which `dtype` is a constant. */
+#define WITH_DTYPE(given, ...)                                                                               \
+    switch (given) {                                                                                         \
+        CASE_OF_DTYPE(FLOAT32, __VA_ARGS__) CASE_OF_DTYPE(FLOAT16, __VA_ARGS__)                              \
+        CASE_OF_DTYPE(BFLOAT16, __VA_ARGS__)                                                                 \
+    }
+#define CASE_OF_DTYPE(constant, ...)                                                                         \
+    case constant: {                                                                                         \
+        const i64 dtype = constant;                                                                          \
+        __VA_ARGS__;                                                                                         \
+    } break;
 
 INLINE void load_floats(float *to, const char *from, i64 count, const i64 dtype) {
     i64 i = 0;
@@ -58,9 +71,14 @@ static void load_run(float *to, const char *from, i64 dtype, i64 stride, i64 cou
     else if (dtype == INT32) LOAD_EACH(int32_t);
     else if (dtype == INT64) LOAD_EACH(i64);
     else if (dtype == FLOAT64) LOAD_EACH(double);
+    else if (dtype == BOOLEAN) LOAD_EACH(bool);
     else
-        for (i64 i = 0; i < count; i++)
-            to[i] = dtype == BOOLEAN ? (float)(from[i * stride] != 0) : read_scalar(from, dtype, i * stride);
+        for (i64 done = 0; done < count; done += STAGED_HALVES) {
+            uint16_t halves[STAGED_HALVES];
+            const i64 some = lesser(STAGED_HALVES, count - done);
+            for (i64 i = 0; i < some; i++) halves[i] = ((const uint16_t *)from)[(done + i) * stride];
+            load_run(to + done, (const char *)halves, dtype, 1, some);
+        }
 }
 
 INLINE void store_floats(char *to, const float *from, i64 step, i64 count, const i64 dtype) {
@@ -75,12 +93,16 @@ static void store_run(char *to, i64 dtype, i64 stride, const float *from, i64 st
     else if (stride == 1 && dtype == BFLOAT16) store_floats(to, from, step, count, BFLOAT16);
     else if (stride == 1 && dtype == FLOAT16) store_floats(to, from, step, count, FLOAT16);
     else if (stride == 1 && step) store_truths((uint8_t *)to, from, count);
+    else if (dtype == FLOAT32)
+        for (i64 i = 0; i < count; i++) ((float *)to)[i * stride] = from[step ? i : 0];
+    else if (dtype == BOOLEAN)
+        for (i64 i = 0; i < count; i++) to[i * stride] = from[step ? i : 0] != 0;
     else
-        for (i64 i = 0; i < count; i++) {
-            const float value = from[step ? i : 0];
-            if (dtype == FLOAT32) ((float *)to)[i * stride] = value;
-            else if (dtype == BOOLEAN) to[i * stride] = value != 0;
-            else write_scalar(to, dtype, i * stride, value);
+        for (i64 done = 0; done < count; done += STAGED_HALVES) {
+            uint16_t halves[STAGED_HALVES];
+            const i64 some = lesser(STAGED_HALVES, count - done);
+            store_run((char *)halves, dtype, 1, from + (step ? done : 0), step, some);
+            for (i64 i = 0; i < some; i++) ((uint16_t *)to)[(done + i) * stride] = halves[i];
         }
 }
 
@@ -120,15 +142,17 @@ static void move_transposed(const Place *place, Value value, bool stores) {
 
 /* Whether vectors can be read from the tensor, and written to it, as they are. */
 static bool is_direct(const Place *place, i64 columns) {
-    return place->dtype == FLOAT32 && place->rank == 1 && place->strides[0] == 1 && columns % LANES == 0;
+    const bool in_a_row = place->rank == 1 && place->strides[0] == 1;
+    return place->dtype == FLOAT32 && in_a_row && columns && columns % LANES == 0;
 }
 
 static Value load_block(const Place *place, float *slot, i64 columns, i64 width) {
     if (is_direct(place, columns)) return (Value){(float *)place->base, place->row_stride, LANES};
     const i64 rows = place->row_stride ? place->rows : 1, bytes = bytes_of(place->dtype);
     if (!varies_by_column(place)) {
-        for (i64 r = 0; r < rows; r++)
-            load_run(slot + r * LANES, place->base + r * place->row_stride * bytes, place->dtype, 0, LANES);
+        float values[MAX_TILE_ROWS + LANES];
+        load_run(values, place->base, place->dtype, rows > 1 ? place->row_stride : 1, rows);
+        for (i64 r = 0; r < rows; r++) store(slot + r * LANES, broadcast(values[r]));
         return (Value){slot, place->row_stride ? LANES : 0, 0};
     }
     const Value value = {slot, place->row_stride ? width : 0, LANES};
@@ -137,6 +161,11 @@ static Value load_block(const Place *place, float *slot, i64 columns, i64 width)
         return value;
     }
     const i64 length = place->sizes[place->rank - 1], stride = place->strides[place->rank - 1];
+    if (place->rank == 1 && stride == 1 && place->dtype <= BFLOAT16) {
+        WITH_DTYPE(place->dtype, for (i64 r = 0; r < rows; r++) load_floats(
+                       slot + r * width, element(place->base, dtype, r * place->row_stride), columns, dtype));
+        return value;
+    }
     for (i64 r = 0; r < rows; r++, slot += width) {
         /* Stale bits in the padding could be subnormal, which is slow. */
         if (columns < width) store(slot + width - LANES, broadcast(0));
@@ -151,6 +180,12 @@ static void store_block(const Place *place, Value value, i64 columns) {
     if ((char *)value.at == place->base) return;
     if (is_transposed(place) && value.step) {
         move_transposed(place, value, true);
+        return;
+    }
+    if (place->rank == 1 && place->strides[0] == 1 && place->dtype <= BFLOAT16) {
+        WITH_DTYPE(place->dtype, for (i64 r = 0; r < place->rows; r++) store_floats(
+                       element(place->base, dtype, r * place->row_stride), value.at + r * value.stride,
+                       value.step, columns, dtype));
         return;
     }
     const bool varies = varies_by_column(place);
