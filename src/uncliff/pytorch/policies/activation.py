@@ -14,6 +14,7 @@ from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.policies.settings import apply_settings
 from uncliff.pytorch.regions.modules import apply_module_regions
 from uncliff.pytorch.regions.optimizers import apply_regions
+from uncliff.pytorch.regions.winners import respect_winners
 
 _active: dict[dispatch.Policy, list[str]] = {}  # With the operators that each needs hooked.
 
@@ -53,7 +54,9 @@ def prepare_plan(
     apply_settings(plan, undo, warn)
     apply_regions(plan.optimizer_regions, undo)
     apply_module_regions(plan.module_regions, undo, on_traced)
-    return planned_kernels(plan, warn)
+    kernels = planned_kernels(plan, warn)
+    respect_winners(kernels.entry_for, undo)
+    return kernels
 
 
 def planned_kernels(plan: Plan, warn: Callable[[str], None]) -> PlannedKernels:

@@ -34,6 +34,7 @@ from uncliff.pytorch.policies.planned import PlannedKernels, lacks_consent, unsa
 from uncliff.pytorch.policies.settings import apply_safe_settings
 from uncliff.pytorch.policies.ticker import Ticker
 from uncliff.pytorch.regions.optimizers import settle_optimizers
+from uncliff.pytorch.regions.winners import respect_winners
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 from uncliff.race.grouping import Group
 from uncliff.race.ledger import Account, Ledger
@@ -55,6 +56,7 @@ def activate_auto(race_share: float, undo: contextlib.ExitStack, warn: Callable[
     )
     policy = AutoKernels(race_share, ForkedWorker(_serve) if can_fork and race_share else None, warn)
     activate_policy(policy, (), undo)
+    respect_winners(policy.entry_for, undo)
     undo.callback(policy.close)
     atexit.register(policy.stop_racing)
     undo.callback(atexit.unregister, policy.stop_racing)

@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch
-from torch.fx import Node
 
+from uncliff.model.plan import PlanEntry
 from uncliff.operators.problem import MATRIX_PRODUCTS, Operand, Problem
 from uncliff.pytorch.candidates.support.limits import computes_in
-from uncliff.pytorch.hooks import dispatch
 from uncliff.pytorch.tensors import dtype_name
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+FindEntry = Callable[[Problem], PlanEntry | None]
 
 # Below these, leaving a native program costs more than another kernel can save.
 _FEWEST_MULTIPLICATIONS = 1 << 24
 _FEWEST_ROWS = 17
+
+_plans: list[FindEntry] = []
+
+
+def respect_winners(entry_for: FindEntry, undo: ExitStack) -> None:
+    """Lets the regions that are traced from now on see a plan's entries."""
+    _plans.append(entry_for)
+    undo.callback(_plans.remove, entry_for)
 
 
 def is_better_in_aten(node: Node) -> bool:
@@ -22,7 +37,7 @@ def is_better_in_aten(node: Node) -> bool:
     name = getattr(node.target, "_opname", None)
     if name not in MATRIX_PRODUCTS:
         return False
-    operands = tuple(_operand(each.meta["val"]) for each in node.args if isinstance(each, Node))
+    operands = tuple(_operand(each.meta["val"]) for each in node.args if isinstance(each, torch.fx.Node))
     left, right = operands[-2:]
     rows, columns = left.shape[-2], right.shape[-1]
     if (
@@ -31,7 +46,7 @@ def is_better_in_aten(node: Node) -> bool:
     ):
         return False
     options = {"beta": 1, "alpha": 1} if name == "addmm" else {}
-    if entry := dispatch.planned_entry(Problem(name, "cpu", operands, {**options})):
+    if _plans and (entry := _plans[-1](Problem(name, "cpu", operands, {**options}))):
         return not entry.candidate.startswith("native-")
     return sys.platform == "darwin" if left.dtype == "float32" else computes_in(left.dtype, "cpu")
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from tests.pytorch.regions.replay.graphs import assert_like_stock, random_case, replayed, steps_of, traced
 from uncliff.pytorch.kernels.cpu.program import segment
-from uncliff.pytorch.policies.activation import activate_policy
 from uncliff.pytorch.regions import replay, winners
 from uncliff.pytorch.regions.modules import running
 from uncliff.pytorch.regions.replay import schedule
@@ -159,14 +158,10 @@ def test_threads_share_a_program():
 def test_a_large_product_goes_to_the_faster_kernel(monkeypatch, candidate, has_hardware, step):
     monkeypatch.setattr(winners, "computes_in", lambda *_: has_hardware)
 
-    class Policy:
-        def entry_for(self, problem):
-            return candidate and SimpleNamespace(candidate=candidate)
-
     x = torch.ones(300, 300, dtype=torch.bfloat16)
     graph = traced(lambda x: (x @ x.T, x[:2].exp() @ x), [x])
     with ExitStack() as undo:
-        activate_policy(Policy(), (), undo)
+        winners.respect_winners(lambda problem: candidate and SimpleNamespace(candidate=candidate), undo)
         assert sorted(steps_of(graph)) == sorted([step, "loop", "multiply"])
 
 

@@ -15,6 +15,7 @@ from uncliff.pytorch.kernels.cpu.operands import dense
 from uncliff.pytorch.regions.fusion import nodes, norms, tails
 from uncliff.pytorch.regions.fusion.nodes import equal, hint, require, tensor
 from uncliff.pytorch.regions.fusion.tails import aten
+from uncliff.pytorch.regions.winners import is_better_in_aten
 from uncliff.pytorch.tensors import dtype_name
 
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
@@ -22,6 +23,7 @@ _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "gr
 
 def matrix_product(node: Node) -> None:
     require(node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs)
+    require(not is_better_in_aten(node))
     bias, left, right = (None, *node.args)[-3:]
     require(
         all(tensor(each).dtype == tensor(node).dtype for each in node.args) and tails.is_dense(tensor(node))
