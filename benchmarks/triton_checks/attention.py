@@ -54,10 +54,12 @@ class Choice(NamedTuple):
 
     def needs(self, assembly: Assembly) -> Needs:
         family = CHIPS[self.target].family
-        has_instructions = family == "cdna" or (family != "plain" and self.dtype != "float32")
-        multiplies = not assembly.kernel.endswith(("join", "rows"))
+        if assembly.kernel.endswith(("join", "rows")):  # They have no loop.
+            return Needs()
         return Needs(
-            matrix_instructions=has_instructions and multiplies, load_bytes=16, spilled_bytes=_SPILLED_BYTES
+            matrix_instructions=family == "cdna" or (family != "plain" and self.dtype != "float32"),
+            load_bytes=8 if family == "plain" else 16,  # Its small tiles have less for each thread.
+            spilled_bytes=_SPILLED_BYTES,
         )
 
 

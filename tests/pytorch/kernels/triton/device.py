@@ -43,7 +43,11 @@ def strict_device(monkeypatch):
 
         def poisoned(*sizes, allocate=allocate, **options):
             made = allocate(*sizes, **options)
-            return made.fill_(math.nan if made.is_floating_point() else torch.iinfo(made.dtype).max)
+            return made.fill_(
+                math.nan
+                if made.is_floating_point()
+                else made.dtype == torch.bool or torch.iinfo(made.dtype).max
+            )
 
         monkeypatch.setattr(torch.Tensor, allocate.__name__, poisoned)
     if not GPU:
@@ -60,3 +64,22 @@ def on_device(values, offset=0):
     stored = values.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
     moved = torch.cat([stored.new_zeros(offset), stored]).to(DEVICE)
     return moved.as_strided(values.shape, values.stride(), values.storage_offset() + offset)
+
+
+@pytest.fixture
+def far_apart(tmp_path, monkeypatch):
+    """Gives a function that moves a tensor's two batch items over 2^31 elements apart."""
+    if not GPU:  # The interpreter would copy all of the storage onto itself.
+        executor = interpreter.interpreter.GridExecutor
+        monkeypatch.setattr(executor, "_restore_args_dev", lambda *_: None)
+
+    def move(values):
+        stride = 2**31 + 64
+        size = stride + values[0].numel()
+        if GPU:
+            storage = torch.empty(size, dtype=values.dtype, device=DEVICE)
+        else:
+            storage = torch.from_file(str(tmp_path / "sparse"), shared=True, size=size, dtype=values.dtype)
+        return storage.as_strided(values.shape, (stride, *values[0].contiguous().stride())).copy_(values)
+
+    return move

@@ -13,14 +13,19 @@ from tests.pytorch.kernels.triton.device import (
     GPU,
     LAYERS,
     QUIET,
+    far_apart,  # noqa: F401
     interpreter,
     on_device,
     strict_device,  # noqa: F401
 )
 from uncliff.operators.problem import ATTENTION, Problem
+from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute
 from uncliff.pytorch.kernels.triton import Chip
 from uncliff.pytorch.kernels.triton.attention import ATTENTION_NAMES, attention_kernel
+from uncliff.pytorch.racing.both_passes import with_backward
+from uncliff.pytorch.racing.gpu_checks import differs_on_masked_rows
+from uncliff.pytorch.racing.reference import Reference
 from uncliff.pytorch.tensors import describe
 
 pytestmark = QUIET
@@ -113,6 +118,32 @@ def test_a_nan_reaches_the_rows_that_it_does_in_stock():
     mask = (torch.arange(20) < 19)[None]
     (output,) = kernel_for([query, key, value], mask)(*map(on_device, (query, key, value, mask)))
     torch.testing.assert_close(output.cpu(), stock(query, key, value, mask), equal_nan=True)
+
+
+def test_a_batch_that_spans_more_than_32_bits(far_apart):  # noqa: F811
+    query, key, _ = operands_of(HALF, 3, 20, 8, batch=2)
+    far, seed = far_apart(key), torch.randn(query.shape)
+    kernel = kernel_for([query, far, far], None)
+    near, moved = (
+        both_passes(lambda *leaves: kernel(*leaves, None)[0], [on_device(query), each, each], seed)
+        for each in (on_device(key), far)
+    )
+    assert all(map(torch.equal, near, moved))
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN])
+def test_it_passes_the_checks_of_a_race_against_the_math_back_end(dtype):
+    operands = [*map(on_device, (*operands_of(dtype, 40, 50, 32, sharing=2), torch.randn(40, 50).to(dtype)))]
+    options = {"enable_gqa": True, "gradients": (0, 1, 2)}
+    problem = Problem(ATTENTION, DEVICE, tuple(map(describe, operands)), options)
+    ours, stocks = (
+        with_backward(problem, each)
+        for each in (attention_kernel(problem, "attention", RADEON), stock_kernel(problem))
+    )
+    reference = Reference(problem, operands)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert reference.error(ours(*operands)) < 2 * reference.error(stocks(*operands))
+        assert not differs_on_masked_rows(problem, operands, ours, stocks)
 
 
 def test_huge_scores_stay_finite():

@@ -12,6 +12,7 @@ from tests.pytorch.kernels.triton.device import (
     GPU,
     LAYERS,
     QUIET,
+    far_apart,  # noqa: F401
     interpreter,
     on_device,
     strict_device,  # noqa: F401
@@ -50,6 +51,13 @@ def test_a_linear_layer_on_each_tile(name):
     if kernel_for("addmm", (bias, input, weight.T), name) is None:
         pytest.skip("this card has no such tile")
     assert_correct("addmm", (bias, input, weight.T), name)
+
+
+@pytest.mark.parametrize("name", ["matmul-64x64", "matmul-row-split"])
+def test_factors_that_span_more_than_32_bits(name, far_apart):  # noqa: F811
+    far = far_apart(values := torch.randn(2, 2, 8).bfloat16())
+    result = kernel_for("bmm", (far, far.mT), name)(far, far.mT)
+    torch.testing.assert_close(result.cpu(), values @ values.mT)
 
 
 def test_a_last_band_of_rows_that_is_not_full():

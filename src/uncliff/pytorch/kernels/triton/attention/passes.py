@@ -122,13 +122,14 @@ class Passes(NamedTuple):
         layer, parts = self.layer, blocks(width, tile.columns)
         grid = (layer.groups, *counts[:2], parts)
         extents = hidden((layer.key_heads, layer.rows, *counts[2:], layer.width, layer.value_width))
-        fixed = (layer.sharing, layer.width, layer.value_width, layer.unit, arithmetic_for(layer, self.chip))
+        fixed = (layer.sharing, layer.width, layer.value_width, layer.unit)
+        arithmetic = arithmetic_for(layer, self.chip)
         return Launch(
             f"attention.uncliff_{kernel}",
             self.chip,
             math.prod(grid),
             (extents, hidden(grid), *numbers),
-            _Constants(*fixed, *tile[:4], parts, **constants),
+            _Constants(*fixed, arithmetic, *tile[:4], parts, **constants),
             tile.warps,
             tile.stages,
         )

@@ -284,10 +284,13 @@ def uncliff_attention_backward_queries(
         values = _key_lines(value, value_side, group, at, sizes, L)
         products = _dot_products(held_queries, queries, keys, sizes[4], L.width, L)
         scores = _masked(products, mask, mask_side, group, row, at, sizes, scale, 1, L)
-        weights = _weights_again(scores, highest[:, None], scale, L) * inverse[:, None]
+        weights = _weights_again(
+            scores, highest[:, None], scale, L
+        )  # Undivided, they stay in float16's range.
         slopes = _dot_products(held_gradients, gradients, values, sizes[5], L.value_width, L) - mean[:, None]
         total = _add_weighted(total, weights * slopes, _part(keys, column, L.width, L), L)
-    _store(_row_lines(target, target_side, group, row, sizes, L, L.unit), column, total * scale, L.width, L)
+    total *= (inverse * scale)[:, None]
+    _store(_row_lines(target, target_side, group, row, sizes, L, L.unit), column, total, L.width, L)
 
 
 @triton.jit
