@@ -6,12 +6,27 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from uncliff.pytorch.kernels.cpu import library
-from uncliff.pytorch.regions.fusion import attention, dropout, encoders, losses, nodes, norms, products
+from uncliff.pytorch.regions.fusion import (
+    attention,
+    dropout,
+    encoders,
+    interpolation,
+    losses,
+    nodes,
+    norms,
+    products,
+)
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
-_BEFORE_AUTOGRAD = (attention.spelled_out, attention.whole, encoders.open_up, losses.cross_entropy)
+_BEFORE_AUTOGRAD = (
+    attention.spelled_out,
+    attention.whole,
+    encoders.open_up,
+    losses.cross_entropy,
+    interpolation.keep_whole,
+)
 _AFTER_AUTOGRAD = (
     dropout.dropout,
     norms.batch_norm_backward,

@@ -119,3 +119,13 @@ def empty(
 ) -> Tensor:
     strides = dense_strides(shape, order)
     return torch.empty_strided(shape, strides, dtype=dtype or like.dtype, device=like.device)
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Gives a new tensor the strides that `empty` promised while tracing. It seldom takes a copy."""
+    strides = dense_strides(tensor.shape, order)
+    if tensor.stride() == strides:
+        return tensor
+    if tensor.permute(*order).is_contiguous():
+        return tensor.as_strided_(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

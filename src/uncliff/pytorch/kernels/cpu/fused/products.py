@@ -18,6 +18,7 @@ from uncliff.pytorch.kernels.cpu.fused.definition import (
     dense_strides,
     empty,
     epilogue_fields,
+    in_order,
 )
 
 
@@ -69,10 +70,7 @@ def _allocate_convolution(*arguments: Any) -> Tensor:
 def _convolve(*arguments: Any) -> Tensor:
     order, scale, other, activation, combination, negative_slope = arguments[9:]
     epilogue = Epilogue(Activation(activation), Combination(combination), negative_slope)
-    result = convolve(*arguments[:9], epilogue, other, scale)  # type: ignore[call-arg]
-    if result.stride() == (strides := dense_strides(result.shape, order)):
-        return result
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    return in_order(convolve(*arguments[:9], epilogue, other, scale), order)  # type: ignore[call-arg]
 
 
 def _plan_signal(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Launch:
