@@ -22,6 +22,13 @@ def test_a_feed_forward_layer_has_its_activation_and_residual_in_its_products():
     assert not any(counts[f"aten.{each}"] for each in ("gelu", "gelu_backward", "add.Tensor"))
 
 
+def test_products_that_share_an_input_are_replayed_together_with_their_epilogues():
+    def siblings(x, up, bias, down):
+        return F.linear(x, up).relu(), F.linear(x, down.T, bias), F.linear(x, up, bias).tanh()
+
+    assert fused(siblings, layers(), build=replay.build)["uncliff.product"] >= 2
+
+
 def test_near_misses_keep_their_values():
     def near_misses(x, up, bias, down):
         shared = F.linear(x, up)

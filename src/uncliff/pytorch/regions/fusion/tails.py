@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Combination, Epilogue
 from uncliff.pytorch.kernels.cpu.fused.definition import dense_strides
-from uncliff.pytorch.regions.fusion.nodes import argument, equal, only_user, value
+from uncliff.pytorch.regions.fusion.nodes import argument, equal, value
 
 aten = torch.ops.aten
 
@@ -189,5 +189,5 @@ def erase_unused(node: Node) -> None:
 
 
 def next_is_elementwise(node: Node) -> bool:
-    user = only_user(node)
+    user = min(node.users, default=None)
     return user is not None and torch.Tag.pointwise in getattr(user.target, "tags", ())

@@ -88,13 +88,10 @@ def _signature(argument: Any) -> Any:
 def _structure(name: str, fields: dict[str, Any]) -> Any:
     structure = library.structure(name)
     kinds = dict(structure._fields_)
-    return structure(**{key: _field(kinds[key], each) for key, each in fields.items()})
-
-
-def _field(kind: Any, given: Any) -> Any:
-    if isinstance(given, tuple):
-        return tuple(_field(kind._type_, each) for each in given)
-    return _structure(kind.__name__, given) if isinstance(given, dict) else given
+    inner = {
+        key: _structure(kinds[key].__name__, each) for key, each in fields.items() if isinstance(each, dict)
+    }
+    return structure(**fields | inner)
 
 
 def epilogue_fields(activation: int, combination: int, negative_slope: float) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def _multiply(result: Tensor, left: Tensor, right: Tensor, addend: Tensor | None
         tuple(code_of(each.dtype) for each in tensors),
         tuple((0, *each.stride()) for each in tensors),
     )
-    launch = launcher("multiply", library.structure("Products")(1, (product,)), 6)
+    launch = launcher("multiply", library.structure("OneProduct")(1, product), 6)
     launch(*operands.addresses(left, right, result, addend, None, None))
 
 

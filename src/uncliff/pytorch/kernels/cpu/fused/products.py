@@ -40,7 +40,7 @@ def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None
         "epilogue": epilogue_fields(*epilogue),
     }
     slots = 0, 1, 8, 2, 3, 9 if keeps_unactivated else None
-    return Launch("multiply", "Products", {"count": 1, "series": (product,)}, slots)
+    return Launch("multiply", "OneProduct", {"count": 1, "product": product}, slots)
 
 
 # `other` is contiguous, in any shape. The second result is what went into the activation, or else empty.

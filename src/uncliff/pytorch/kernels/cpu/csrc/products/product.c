@@ -69,10 +69,10 @@ static void multiply_shares(const void *context, i64 first, i64 end, i64 share) 
                            series->threads, series->call->workspace + share * PRODUCT_WORKSPACE_BYTES);
 }
 
-/* A short series, in the form that the kernel takes. */
-SHARED(Products, {
+/* A series of one, in the form that the kernel takes. */
+SHARED(OneProduct, {
     i64 count;
-    Product series[3];
+    Product product;
 });
 
 /* Takes a count and that many products, each with its own PRODUCT_TENSORS in the call. */
