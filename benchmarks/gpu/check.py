@@ -35,7 +35,8 @@ MODELS = {"convnext": 8, "decoder": 4, "audio": 4, "vae": 4, "resnet": 5, "bert"
 COMPILED_ARMS = ("torch.compile", "region-compile", "region-graph")
 # By when each stage must end, as a share of the limit. Time that one leaves passes to the next.
 TESTS_END, LAYERS_END, STOCK_END, PLANS_END, COMPILED_END = 0.22, 0.4, 0.54, 0.77, 0.95
-SHORTEST_SECONDS, SHORTEST_PLAN_SECONDS, TIMING_SECONDS = 3, 35, 2
+SHORTEST_SECONDS, SHORTEST_PLAN_SECONDS = 3, 35
+TIMING_SECONDS, RESIZE_SECONDS = 2, 20  # For a compiled arm's steady steps, and for its step at a new size.
 GRACE_SECONDS = 10  # Past the limit, after which the check ends itself, whatever it is waiting for.
 _PROCESS_BYTES = 3 * 2**30
 
@@ -275,6 +276,7 @@ class Check:
                     time.sleep(0.05)
             for job in jobs:  # A new size may compile again, so they meet it together.
                 (job.folder / "resize").touch()
+                job.deadline = min(job.deadline, time.monotonic() + RESIZE_SECONDS)
             for (name, arm), job in zip(batch, jobs, strict=True):
                 self.result["workloads"][name][arm] = timed.get(job) or job.arm()
             self.save()
