@@ -35,6 +35,7 @@ class RaceRegions(Struct, frozen=True):
 
 class RegionsRaced(Struct, frozen=True):
     events: list[RegionChecked | RegionTimed | RegionTraced]
+    added_bytes: int = 0  # To the server's memory, mostly by loading the tracer.
 
 
 class Try(Struct, frozen=True):

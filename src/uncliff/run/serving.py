@@ -33,7 +33,7 @@ from uncliff.inprocess.server_exchange import (
 )
 from uncliff.inprocess.servers import IdleClock, any_listens, descendants, is_running
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import Settings, StartupSettings
+from uncliff.model.plan import MOST_MEMORY_GROWTH, Settings, StartupSettings
 from uncliff.model.report import Agreement, Proof, Round
 from uncliff.model.tables import CellValue, Column, Table
 from uncliff.model.units import counted
@@ -183,6 +183,12 @@ class _Measurement:
         self.exchange.send(RaceRegions(replace(evidence.plan, regions=rivals)))
         if raced := self._answer(RegionsRaced, process):
             add_winners(evidence, chosen, rivals, Recording(list(raced.events), 0, 0.0))
+            growth = raced.added_bytes / max(1, evidence.profile.peak_memory_bytes)
+            if evidence.plan.regions and growth > MOST_MEMORY_GROWTH - 1:
+                evidence.notes.append(
+                    f"Tracing the regions adds {raced.added_bytes / 2**20:,.0f} MB ({growth:.0%}) to each worker. "
+                    'To do without, empty "regions" in the plan.'
+                )
 
     def _answer(self, kind: type[_Answer], process: int) -> _Answer | None:
         deadline = time.monotonic() + _PROOF_SECONDS

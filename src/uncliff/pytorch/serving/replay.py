@@ -39,6 +39,7 @@ from uncliff.pytorch.serving.requests import ServedRequest, copied
 from uncliff.pytorch.serving.side_effects import SideEffect, no_side_effects, stand_in
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.statistics import is_decided, sequential_speedup
+from uncliff.system.usage import resident_bytes
 
 _REGION_TURNS = 24  # Requests.
 _MOST_PAIRS = 200
@@ -81,7 +82,7 @@ class Replayer:
 
     def race_regions(self, plan: Plan) -> RegionsRaced:
         """Lets the regions take turns with stock's modules, both on the plan's kernels."""
-        raced = RegionsRaced([])
+        raced, earlier_bytes = RegionsRaced([]), resident_bytes()
         if isinstance(self._baseline, str) or self._by_tape:  # A tape calls no module.
             return raced
         events: list[RegionChecked | RegionTimed | RegionTraced] = []
@@ -102,7 +103,7 @@ class Replayer:
         for region, trial in trials.items():
             self._runners[region.target, region.call] = runner = trial.runners[region]
             runner.stop_tracing()  # A request would wait for it.
-        return raced
+        return replace(raced, added_bytes=resident_bytes() - earlier_bytes)
 
     def runners_of(self, plan: Plan) -> dict[Region, Handler]:
         return {each: self._runners[each.target, each.call] for each in plan.module_regions}

@@ -153,7 +153,12 @@ def powers(draw):
     return functools.partial(torch.pow, exponent=draw.uniform(-3, 4)), draw.image(2)
 
 
-FAMILIES = (pooling, interpolation, padding, folding, grid_sampling, distances, powers)
+def waves(draw):
+    draw.dtype = torch.float32
+    return draw.choice((torch.sin, torch.cos)), draw.image(2)
+
+
+FAMILIES = (pooling, interpolation, padding, folding, grid_sampling, distances, powers, waves)
 
 
 def both_passes(draw, function, *inputs):

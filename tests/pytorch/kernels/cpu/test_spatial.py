@@ -145,6 +145,21 @@ def test_powers_are_within_three_units_in_the_last_place(exponent, instruction_s
     torch.testing.assert_close(native_kernel(problem)(x), exact, rtol=3 * 2**-23, atol=1e-44, equal_nan=True)
 
 
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_sines_are_right_for_any_argument(function, instruction_set):
+    bits = torch.randint(
+        -(2**31), 2**31, (5001,), dtype=torch.int32, generator=torch.Generator().manual_seed(0)
+    )
+    arguments = (
+        bits.view(torch.float32),
+        torch.linspace(-8000, 8000, 20_000),
+        torch.arange(-99, 99) * torch.pi / 2,
+    )
+    problem, (x,) = recorded(function, torch.cat(arguments))
+    exact = function(x.double()).float()
+    torch.testing.assert_close(native_kernel(problem)(x), exact, rtol=2**-22, atol=2e-10, equal_nan=True)
+
+
 def test_copies_keep_the_sign_of_zero():
     problem, (image,) = recorded(F.pad, torch.full((1, 2, 5, 40), -0.0), (1, 1, 1, 1), "reflect")
     assert native_kernel(problem)(image).signbit().all()

@@ -1,11 +1,11 @@
-"""Provides uncliff's own CPU kernels for pooling, resampling, padding, folding, distances and powers."""
+"""Provides uncliff's own CPU kernels for pooling, resampling, padding, folding, distances, powers and sines."""
 
 from __future__ import annotations
 
 import functools
 
 from uncliff.pytorch.candidates.candidate import Candidate
-from uncliff.pytorch.kernels.cpu.rows.power import POWER, power_kernel
+from uncliff.pytorch.kernels.cpu.rows.functions import POWER, WAVES, power_kernel, wave_kernel
 from uncliff.pytorch.kernels.cpu.spatial.distances import DISTANCES, distances_kernel
 from uncliff.pytorch.kernels.cpu.spatial.grid_sample import GRID_SAMPLING, grid_sample_kernel
 from uncliff.pytorch.kernels.cpu.spatial.separable import FOLDING, separable_kernel
@@ -62,5 +62,12 @@ CANDIDATES = (
         reason="PyTorch raises to a fractional power in extended precision, which is several times the work",
         operators=(POWER,),
         build=power_kernel,
+    ),
+    _native(
+        name="native-sine",
+        title="native sine and cosine",
+        reason="PyTorch's library for them is slow on this CPU",
+        operators=WAVES,
+        build=wave_kernel,
     ),
 )
