@@ -23,6 +23,7 @@ from uncliff.race.protocol import Answer, TuneProduct
 from uncliff.race.worker import WorkerLost
 from uncliff.rules.reporting import report_of
 from uncliff.run.planning.library_search import LibrarySearch
+from uncliff.run.planning.library_variations import variations_for
 from uncliff.system import miopen_database
 
 FOUND, TUNED = {"gfx90a68.HIP.ufdb.txt": b"key=found\n"}, {"gfx90a68.HIP.ufdb.txt": b"key=tuned\n"}
@@ -263,6 +264,13 @@ def test_the_fast_find_mode_is_judged_by_first_calls_though_its_kernels_are_slow
     evidence = searched(*operators, {"fast": 1.5}, first_calls=FirstCalls(1.0, 0.97) if searches else None)
     assert evidence.plan.startup_settings == StartupSettings(miopen_fast_find=searches)
     assert evidence.expected_step_seconds() == pytest.approx(20 if searches else 300)
+
+
+@pytest.mark.parametrize(("framework", "names"), [("torch 2.13.0", []), ("torch 2.14.1+cu130", ["tunableop"])])
+def test_products_are_tuned_on_nvidia_where_pytorch_can(framework, names):
+    evidence = evidence_of(replace(layer("cuBLAS"), problem=product(64, 64, 64)))
+    evidence.plan = Plan(machine=Machine(framework, {"cuda": "A card, sm_90"}))
+    assert [each.name for each in variations_for(evidence)] == names
 
 
 def test_a_search_that_is_cut_short_beats_a_guess_at_a_slower_kernel():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,6 +25,7 @@ _MOST_OPERATORS = 12
 _LEAST_SHARE = 0.005
 # The second spares the search its hopeless kernels. Older releases ignore it.
 _FULL_SEARCH = {"MIOPEN_FIND_MODE": "NORMAL", "MIOPEN_SEARCH_CUTOFF": "1"}
+_TUNES_CUBLAS = (2, 14)  # Before this PyTorch, TunableOp has only the default kernel on NVIDIA.
 _CK_CARDS = ("gfx90a", "gfx942", "gfx950")
 
 
@@ -62,6 +64,9 @@ def variations_for(evidence: Evidence) -> Iterator[Variation]:
     products = _costly(profile, MATRIX_PRODUCTS, ROCM_BLAS)
     if products:
         yield _rocblas(products, card, environment)
+    release = re.match(r"torch (\d+)\.(\d+)", evidence.plan.machine.framework)
+    if release and (int(release[1]), int(release[2])) >= _TUNES_CUBLAS:
+        products = products or _costly(profile, MATRIX_PRODUCTS, "cuBLAS")
     if products and environment.get("PYTORCH_TUNABLEOP_ENABLED") != "1":
         yield Variation(
             "tunableop", "TunableOp's results for these shapes", "products", products, search="tunable"

@@ -106,7 +106,7 @@ def _command(model, folder, words, seconds):
     os.chdir(folder)
     for name in [each for each in os.environ if each.startswith(("MIOPEN_", "UNCLIFF_", "XDG_"))]:
         del os.environ[name]
-    os.environ.update(HOME=str(folder), UNCLIFF_ISOLATION="python", COLUMNS="200")
+    os.environ.update(HOME=str(folder), UNCLIFF_ISOLATION="python", UNCLIFF_ROUTING="python", COLUMNS="200")
     output = os.open("output.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(output, descriptor)

@@ -10,7 +10,6 @@ from torch import Tensor
 from uncliff.operators.problem import BATCH_NORM, BATCH_NORM_BACKWARD, Problem
 from uncliff.operators.sizes import is_dense
 from uncliff.pytorch.candidates.candidate import Candidate
-from uncliff.pytorch.devices import cuda_stack
 from uncliff.pytorch.devices.library_flags import LIBRARY_CONVOLUTIONS
 from uncliff.pytorch.tensors import Kernel
 
@@ -37,11 +36,16 @@ def without_library(problem: Problem) -> Kernel | None:
     return backward if operator == _MIOPEN_BACKWARD else None
 
 
+def _has_channels_last_norm() -> bool:
+    """Tells whether PyTorch would trust this MIOpen with the layout, as it does from ROCm 7 on."""
+    return int((torch.version.hip or "0").partition(".")[0]) >= 7
+
+
 def in_miopen(problem: Problem) -> Kernel | None:
     """Gives MIOpen a channels-last layer in training, as PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM gives it all."""
     options, backward = problem.options, problem.operator == BATCH_NORM_BACKWARD
     images, vectors = problem.operands[: 1 + backward], problem.operands[1 + backward :]
-    served = problem.device_type == "cuda" and cuda_stack() == "rocm"
+    served = problem.device_type == "cuda" and _has_channels_last_norm()
     if not served or not options.get("train" if backward else "training"):
         return None
     if not all(each and each.channels_last and is_dense(each) for each in images):
