@@ -169,6 +169,20 @@ def test_a_speech_server_that_meets_new_lengths(tmp_path):
     assert job.printed("before")[0] == pytest.approx(2.433, rel=0.05) and max(job.printed("after")) < 0.4
 
 
+def test_training_at_new_lengths_spares_every_pass_its_search(tmp_path):
+    script = """
+        model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ConvTranspose1d(4, 4, 4, stride=2))
+        start = time.perf_counter()
+        for length in (50, 900, 333) if "unseen" in sys.argv else (200, 231, 187, 260, 219, 243):
+            model(torch.randn(2, 4, length)).square().mean().backward()
+        print("seconds:", time.perf_counter() - start)
+    """
+    model = Model(search_seconds=0.6, norm_search_seconds=0.5)
+    job = Job(tmp_path, model, script).run("--no-confirm")
+    assert job.warnings == {"kernel-search", "slow-kernel"}
+    assert job.command("apply", "job.py", "unseen").printed("seconds")[0] < 0.1
+
+
 DECODER = """
     layers = [nn.Conv2d(4, 16, 3, padding=1), nn.SiLU(), nn.Upsample(scale_factor=2)]
     layers += [nn.Conv2d(16, 16, 3, padding=1), nn.SiLU(), nn.Conv2d(16, 8, 3, padding=1), nn.SiLU()]
@@ -201,7 +215,8 @@ def test_a_long_search_at_one_size_is_only_a_cost_of_starting(tmp_path):
     script = DECODER.replace("else sizes", "else sizes[:1] * 8")
     job = Job(tmp_path, Model(search_seconds=50.0, guess_seconds=0.5), script).run()
     assert "steady steps do not" in job.output and "sizes keep changing" not in job.output
-    assert not job.fixes
+    assert job.warnings == {"kernel-search"} and not job.fixes
+    assert job.report["verdict"] == "inconclusive"
 
 
 LANGUAGE_MODEL = """

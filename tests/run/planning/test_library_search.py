@@ -266,7 +266,9 @@ def test_the_fast_find_mode_is_judged_by_first_calls_though_its_kernels_are_slow
     assert evidence.expected_step_seconds() == pytest.approx(20 if searches else 300)
 
 
-@pytest.mark.parametrize(("framework", "names"), [("torch 2.13.0", []), ("torch 2.14.1+cu130", ["tunableop"])])
+@pytest.mark.parametrize(
+    ("framework", "names"), [("torch 2.13.0", []), ("torch 2.14.1+cu130", ["tunableop"])]
+)
 def test_products_are_tuned_on_nvidia_where_pytorch_can(framework, names):
     evidence = evidence_of(replace(layer("cuBLAS"), problem=product(64, 64, 64)))
     evidence.plan = Plan(machine=Machine(framework, {"cuda": "A card, sm_90"}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ _SURE_SECONDS = 0.25
 # A first call in the script that is this many times the worker's met a search.
 _SEARCH_FACTOR, _GPU_SEARCH_FACTOR = 8.0, 2.0
 
-_met: set[Problem] = set()  # Libraries remember a size for the life of the process.
+_met: set[Hashable] = set()  # Libraries remember a size for the life of the process.
 
 
 class FirstCallTimer:
@@ -44,7 +44,7 @@ class FirstCallTimer:
 
     def __init__(self, setup: RaceSetup, new_sizes: NewSizes, stock: BoundKernel) -> None:
         self._setup, self._new_sizes = setup, new_sizes
-        _met.add(setup.problem)
+        _met.add(_remembered(setup.operator, setup.problem))
         warm = min(stock.seconds(), stock.seconds())
         self._measures = setup.gpu is not None or warm < _LONGEST_CPU_CALL_SECONDS
         own = self._measured(STOCK, warm)
@@ -119,8 +119,8 @@ class FirstCallTimer:
             other = resized(operator.problem, operator.outputs or (), (*own[:axis], size, *own[axis + 1 :]))
             if other is None or size > 1.5 * own[axis] + 16:
                 break
-            if other[0] not in _met:
-                _met.add(other[0])
+            if (key := _remembered(operator, other[0])) not in _met:
+                _met.add(key)
                 return replace(operator, problem=other[0], outputs=other[1])
         return None
 
@@ -132,6 +132,12 @@ class _Charged:
     seconds: Callable[[], float]
     error: Callable[[], float]
     check: Callable[[], None]
+
+
+def _remembered(operator: OperatorProfile, problem: Problem) -> Hashable:
+    """Names what a call leaves warm. To make a norm's backward operands, its forward pass runs at that size too."""
+    is_library_norm = operator.backend == "MIOpen" and problem.operator not in CONVOLUTIONS
+    return (family_of(problem.operator), problem.operand(0).shape) if is_library_norm else problem
 
 
 def _built(name: str, operator: OperatorProfile) -> Kernel:

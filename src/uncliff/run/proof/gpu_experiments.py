@@ -24,7 +24,7 @@ from uncliff.run.recording.runner import ScriptRunner
 Repeat = Callable[[Recording, Mode, Plan | None], Recording]
 
 _BEYOND_A_MACS_CPU_FLOPS = 3e12
-_TELLING_STEPS, _LONG_SECONDS = 4, 10.0
+_TELLING_STEPS, _LONG_SECONDS, _SEARCH_FACTOR = 4, 10.0, 4.0
 _PROFILER_FAILS = (
     "The script hung or crashed under PyTorch's profiler, as it can with rocprofiler-sdk 1.3.2, "
     "so the GPU's busy time and its kernels' names are missing."
@@ -45,11 +45,14 @@ def look_past_searches(
     announce("Running more steps without MIOpen's search")
     again = profile_of(runner.capture_without_searches(replace(limit, steps=_TELLING_STEPS)))
     changing = {layer_key(each.problem): each for each in again.operators if each.new_size_share}
-    if not changing:
-        return
+    unsearched = {each.problem: each for each in again.operators}
 
     def marked(operator: OperatorProfile) -> OperatorProfile:
         if operator.warm or (later := changing.get(layer_key(operator.problem))) is None:
+            same = unsearched.get(operator.problem) if operator.outputs is None else None
+            # The run ended within a search that is paid only once, which no candidate should get credit for.
+            if same and _SEARCH_FACTOR * same.call_seconds < operator.call_seconds:
+                return replace(operator, outputs=same.outputs, raceable=False)
             return operator
         outputs = operator.outputs
         if outputs is None:  # The run ended within its search.
@@ -58,7 +61,9 @@ def look_past_searches(
         return replace(operator, new_size_share=min(1.0, 1 / operator.calls_per_step), outputs=outputs)
 
     operators = list(map(marked, profile.operators))
-    evidence.profile = replace(profile, operators=operators, gpu_peak_bytes=again.gpu_peak_bytes)
+    evidence.profile = replace(
+        profile, operators=operators, gpu_peak_bytes=again.gpu_peak_bytes or profile.gpu_peak_bytes
+    )
 
 
 def observe_gpu(

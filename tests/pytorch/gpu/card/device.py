@@ -31,6 +31,7 @@ _BYTE_CONSTANTS = (
     "uncliff.pytorch.racing.limits.GPU_COPY_BYTES",
     "uncliff.pytorch.policies.auto_races._GPU_RUNTIME_BYTES",
     "uncliff.pytorch.candidates.support.limits.WORKSPACE_BYTES",
+    "uncliff.race.reach._MOST_HELD_BYTES",
     "uncliff.run.proof.turns._SMALL_GPU_BYTES",
 )
 
