@@ -128,7 +128,11 @@ Topic = Literal[
     "same work",  # The writer says that those prompts were alike.
     "spilled",  # Gigabytes that Windows keeps in the host's memory for a full GPU.
     "peak memory",  # The allocator's, in MiB.
+    "share on CPU",  # Of Ollama's model, in percent.
     "no cache room",
+    "memory taken",
+    "no flash attention",
+    "graphs skipped",
     "capture failed",
     "collective timeout",
     "profiler hung",

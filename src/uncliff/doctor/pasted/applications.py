@@ -1,4 +1,4 @@
-"""Reads the logs of ComfyUI and llama.cpp, and the GPU's memory as Task Manager and PyTorch give it."""
+"""Reads the logs of ComfyUI, llama.cpp and Ollama, and the GPU's memory as Task Manager and PyTorch give it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _PEAK = (
     r"(?i)(?:max|peak)[\s_](?:GPU\s)?(?:memory[\s_](?:allocated|reserved)|(?:allocated|reserved)\smemory)"
     r"(?:\(\))?\W{1,4}(\d{1,6}(?:\.\d{1,6})?)\s?([GM])i?B"
 )
+_OF_SEVERAL = r"\W{1,3}(?:across|over|summed|in\stotal|total|combined|on\sboth)\b"
+_OLLAMA_ROW = r"\b[0-9a-f]{12}\s{1,20}[\d.]{1,6}\sGB\s{1,20}(?:100%\sCPU\b|(\d{1,2})%/\d{1,2}%\sCPU/GPU)"
 _SAME_WORK = (
     r"(?i)\b(?:same|identical|unchanged)\s(?:workflow|settings|prompt|graph|job)\b|\bonly\sthe\sseed\b"
     r"|\b(?:second|2nd|subsequent|later|next)\s(?:run|generation|prompt|gen)s?\s(?:\S{1,12}\s){0,5}?(?<!no\s)(?<!not\s)slower"
@@ -39,6 +41,11 @@ def read_applications(passage: Passage, facts: Facts) -> None:
         _read_prompts(passage, facts)
     if passage.has("memory"):
         _read_memory(passage, facts)
+    for row in passage.reported(_OLLAMA_ROW) if passage.has("% cpu") else ():
+        if row[1] is None:
+            facts.learn("script device", "cpu", passage.cite(row))
+        else:
+            facts.learn("share on CPU", row[1], passage.cite(row))
     offloads = (
         list(passage.reported(r"offloaded (\d{1,4})/(\d{1,4}) layers to GPU"))
         if passage.has("offloaded")
@@ -60,7 +67,9 @@ def _read_memory(passage: Passage, facts: Facts) -> None:
         if total >= 4 and used > 0.93 * total and spilled >= 1:
             facts.learn("spilled", f"{spilled:g}", passage.cite(own), passage.cite(shared))
     peaks = [
-        (float(it[1]) * (1024 if it[2] in "Gg" else 1), passage.cite(it)) for it in passage.reported(_PEAK)
+        (float(it[1]) * (1024 if it[2] in "Gg" else 1), passage.cite(it))
+        for it in passage.reported(_PEAK)
+        if not re.match(_OF_SEVERAL, passage.lowered[it.end() : it.end() + 30])
     ]
     if peaks:
         facts.learn("peak memory", str(max(peaks)[0]), max(peaks)[1])
@@ -96,7 +105,7 @@ def _find_slow_later(prompts: list[_Prompt], passage: Passage, facts: Facts) -> 
     known: set[str] = set()
     whole = replace(passage, text=passage.whole, offset=0)  # The writer's words are often in another section.
     claim = next((it for it in whole.find(_SAME_WORK, 20) if not _is_denied(whole, it.start())), None)
-    if not claim and len(set(re.findall(r"\b\d{3,4}\s?[x\u00d7]\s?\d{3,4}\b", whole.text))) > 1:
+    if len(set(re.findall(r"\b\d{3,4}\s?[x\u00d7]\s?\d{3,4}\b", whole.text))) > 1:
         return  # The pictures differ in size.
     for fast, slow in itertools.pairwise(prompts):
         known |= fast.models

@@ -129,6 +129,7 @@ MESSAGES = (
         "critical aperture",
         r"Memory critical error by agent|HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
     ),
+    _M("GPU fault", "timeout", r"detected that a driver timeout has occurred"),
     _M("GPU fault", "fallen", r"GPU has fallen off the bus"),
     _M("IOMMU warning", "iommu", r"Missing \"?iommu=pt\"? from kernel command line"),
     _M("NUMA balancing", "balancing", r"NUMA auto balancing enabled|kernel\.numa_balancing = 1", "on"),
@@ -332,6 +333,13 @@ MESSAGES = (
         r"(?:\w{1,10}_)?[Ll]oss"
         r"['\"]?(?:: ?| ?= ?| (?=nan [|,]))(?:tensor\()?(?:nan|NaN|-?inf)\b",
     ),
+    _M("non-finite loss", "nans", r"A tensor with (?:all )?NaNs was produced in", "The picture"),
+    _M(
+        "non-finite loss",
+        "cast",
+        r"invalid value encountered in cast\s{1,6}\w{1,12} = Image\.fromarray",
+        "The picture",
+    ),
     _M("non-finite loss", "nan", r"Function '\w{1,60}' returned nan values", "A gradient"),
     _M(
         "out of memory",
@@ -359,6 +367,11 @@ MESSAGES = (
         "blocks kv",
         r"No available memory for the cache blocks|KV cache is needed, which is larger than the available"
         r"|is larger than the maximum number of tokens that can be stored in KV cache",
+    ),
+    _M(
+        "memory taken",
+        "startup",
+        r"Free memory on device (?:\S{1,8} )?\(([\d.]{1,7}/[\d.]{1,7}) GiB\) on startup is less than desired",
     ),
     _M("tiled retry", "tiled", r"Ran out of memory when regular VAE (?:de|en)coding"),
     _M("mapping failed", "svm", r"SVM mapping failed, exceeds resident system memory limit"),
@@ -426,6 +439,16 @@ MESSAGES = (
         "shm shared",
         r"might be caused by insufficient shared memory \(shm\)|dataloader's workers are out of shared memory"
         r"|unable to (?:write to file|allocate shared memory\(shm\) for file) </torch_",
+    ),
+    _M(
+        "no flash attention",
+        "flashattention",
+        r"FlashAttention only supports (AMD MI200|Ampere) GPUs or newer",
+    ),
+    _M(
+        "graphs skipped",
+        "cudagraphs",
+        r"skipping cudagraphs due to (cpu device|mutated inputs|multiple devices)",
     ),
     _M("no Triton", "triton", r"Cannot find a working triton installation"),
     _M(

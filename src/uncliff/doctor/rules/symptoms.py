@@ -13,7 +13,7 @@ from uncliff.doctor.rules.memory import OUT_OF_MEMORY
 from uncliff.doctor.rules.runtime import INSTALL_INCOMPLETE, MIXED_STACKS, ONE_INDEX, RUNTIME_FAILED
 from uncliff.model.facts import Facts, Topic
 from uncliff.model.report import Finding, Severity
-from uncliff.rules.gpu_host import GPU_TIMER_BROKEN
+from uncliff.rules.gpu_host import GPU_TIMER_BROKEN, LAUNCH_BOUND
 from uncliff.rules.gpu_kernels import ATTENTION_FALLBACK
 from uncliff.rules.rule import GITHUB, Rule
 from uncliff.rules.script import HOST_SYNC, RECOMPILES
@@ -151,6 +151,32 @@ _SYMPTOMS = (
         OUT_OF_MEMORY,
         "The DataLoader's workers ran out of the host's shared memory. The GPU's memory is not the cause.",
         "Start the container with `--ipc=host` or `--shm-size=8g`, or use fewer workers.",
+    ),
+    _S(
+        "share on CPU",
+        OUT_OF_MEMORY,
+        "{}% of the model does not fit on the GPU. The CPU computes that part.",
+        "Use a smaller quantisation or context.",
+    ),
+    _S(
+        "memory taken",
+        OUT_OF_MEMORY,
+        "Only {} GiB of the GPU were free as the server started.",
+        "End the GPU's other jobs, which `amd-smi process` or `nvidia-smi` lists, or lower `--gpu-memory-utilization`.",
+    ),
+    _S(
+        "no flash attention",
+        ATTENTION_FALLBACK,
+        "The flash-attn package has no kernels for this card.",
+        'Use PyTorch\'s own attention, as with `attn_implementation="sdpa"`.',
+        "error",
+    ),
+    _S(
+        "graphs skipped",
+        LAUNCH_BOUND,
+        "torch.compile did not capture a graph, and launches each kernel by itself. Its reason: {}.",
+        "Keep the compiled function's tensors on one GPU, and do not write to its inputs.",
+        "info",
     ),
     _S(
         "no cache room",

@@ -160,7 +160,7 @@ class AutoKernels:
             self._busy.release()
 
     def entry_for(self, problem: Problem) -> PlanEntry | None:
-        return self._device(problem.device).kernels.entry_for(problem)
+        return self._device(problem).kernels.entry_for(problem)
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         self._routes += 1
