@@ -61,7 +61,7 @@ class Checks:
             if sample is None or (result := results[index]) is None:
                 continue
             actual, exact, dtype = sample.of(result), sample.array, dtype_name(result.dtype)
-            terms = abs(exact)
+            terms = abs(exact) if sample.terms is None else sample.terms.numpy()
             # The rest is needed only where terms cancel, so it is computed only then.
             if within_bound(actual, exact, terms, dtype):
                 continue

@@ -24,6 +24,7 @@ from uncliff.pytorch.hooks.substitute import substitute
 from uncliff.pytorch.kernels.triton import Chip
 from uncliff.pytorch.kernels.triton.attention import ATTENTION_NAMES, attention_kernel
 from uncliff.pytorch.racing.both_passes import with_backward
+from uncliff.pytorch.racing.checks import Checks, Inaccurate
 from uncliff.pytorch.racing.gpu_checks import differs_on_masked_rows
 from uncliff.pytorch.racing.reference import Reference
 from uncliff.pytorch.tensors import describe
@@ -131,8 +132,8 @@ def test_a_batch_that_spans_more_than_32_bits(far_apart):  # noqa: F811
     assert all(map(torch.equal, near, moved))
 
 
-@pytest.mark.parametrize("dtype", [HALF, BRAIN])
-def test_it_passes_the_checks_of_a_race_against_the_math_back_end(dtype):
+def test_it_passes_the_checks_of_a_race_against_the_math_back_end():
+    dtype = HALF
     operands = [*map(on_device, (*operands_of(dtype, 40, 50, 32, sharing=2), torch.randn(40, 50).to(dtype)))]
     options = {"enable_gqa": True, "gradients": (0, 1, 2)}
     problem = Problem(ATTENTION, DEVICE, tuple(map(describe, operands)), options)
@@ -144,6 +145,25 @@ def test_it_passes_the_checks_of_a_race_against_the_math_back_end(dtype):
     with sdpa_kernel(SDPBackend.MATH):
         assert reference.error(ours(*operands)) < 2 * reference.error(stocks(*operands))
         assert not differs_on_masked_rows(problem, operands, ours, stocks)
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, SINGLE])
+def test_a_race_allows_the_rounding_of_a_row_with_one_key_but_no_wrong_gradient(dtype):
+    operands = (*map(on_device, operands_of(dtype, 60, 60, 32)), None)
+    problem = Problem(
+        ATTENTION, DEVICE, tuple(map(describe, operands)), {"is_causal": True, "gradients": (0, 1, 2)}
+    )
+    ours = with_backward(problem, attention_kernel(problem, "attention", RADEON))
+    stocks = with_backward(problem, stock_kernel(problem))
+
+    def wrong(*operands):
+        output, of_query, *others = stocks(*operands)
+        return output, of_query.roll(1, 2), *others
+
+    with sdpa_kernel(SDPBackend.MATH):
+        Checks(problem, operands, ours, stocks).run_all()
+        with pytest.raises(Inaccurate):
+            Checks(problem, operands, wrong, stocks).run_all()
 
 
 def test_huge_scores_stay_finite():

@@ -42,33 +42,46 @@ def attention_samples(problem: Problem, operands: Sequence[Any]) -> Samples:
     if mask is not None:
         mask = mask.detach().expand(*query.shape[:3], key.shape[2])[-1, -sharing:]
     outputs, step = [], max(1, _MOST_SCORES // (sharing * key.shape[2]))
+    terms = [torch.zeros_like(each) for each in leaves[:2] if followed]
     for start in range(0, query.shape[2], step):
         rows = slice(start, start + step)
         with torch.set_grad_enabled(bool(followed)):
-            output = _attend(problem, leaves, mask, rows)
+            weights = _weights(problem, leaves, mask, rows)
+            output = weights @ leaves[2]
         if followed:
             output.backward(seed[:, rows].double())
+            with torch.no_grad():
+                # A score's gradient is a difference, which stays zero where one key has all the weight.
+                sizes = weights * (seed[:, rows].double().abs() @ leaves[2].abs().mT) * abs(_scale(problem))
+                sizes += weights * sizes.sum(2, keepdim=True)
+                terms[0][:, rows] = sizes @ leaves[1].abs()
+                terms[1] += (sizes.mT @ leaves[0][:, rows].abs()).sum(0)
         outputs.append(output.detach())
 
-    def sample(whole: Sequence[int], values: Any) -> Sample:
+    def sample(whole: Sequence[int], values: Any, terms: Tensor | None = None) -> Sample:
         picks = (range(whole[0] - 1, whole[0]), range(whole[1] - len(values), whole[1]))
-        return Sample(tuple(whole), picks, values[None].cpu())
+        return Sample(tuple(whole), picks, values[None].cpu(), None if terms is None else terms[None].cpu())
 
-    gradients = [sample(tensors[index].shape, leaves[index].grad) for index in followed]
+    gradients = [
+        sample(tensors[index].shape, leaves[index].grad, *terms[index : index + 1]) for index in followed
+    ]
     return [sample(shape, torch.cat(outputs, 1)), *gradients]
 
 
-def _attend(problem: Problem, leaves: list[Tensor], mask: Tensor | None, rows: slice) -> Tensor:
-    query, key, value = leaves
+def _scale(problem: Problem) -> float:
     scale = problem.options.get("scale")
-    scores = query[:, rows] @ key.mT * (scale if isinstance(scale, int | float) else query.shape[2] ** -0.5)
+    return scale if isinstance(scale, int | float) else float(problem.operand(0).shape[3] ** -0.5)
+
+
+def _weights(problem: Problem, leaves: list[Tensor], mask: Tensor | None, rows: slice) -> Tensor:
+    scores = leaves[0][:, rows] @ leaves[1].mT * _scale(problem)
     if problem.options.get("is_causal"):
         later = torch.ones(scores.shape[1:], dtype=torch.bool, device=scores.device).triu(1 + rows.start)
         scores = scores.masked_fill(later, -math.inf)
     if mask is not None:
         part = mask[:, rows]
         scores = scores.masked_fill(~part, -math.inf) if part.dtype == torch.bool else scores + part
-    return scores.softmax(2) @ value
+    return scores.softmax(2)
 
 
 def fused_attention_samples(problem: Problem, operands: Sequence[Any]) -> Samples:

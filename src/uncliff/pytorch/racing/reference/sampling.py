@@ -26,6 +26,7 @@ class Sample:
     whole_shape: tuple[int, ...]
     picks: Picks
     values: Tensor
+    terms: Tensor | None = None  # The size of each value's terms, where moving the inputs would not show it.
 
     @property
     def array(self) -> Array:
