@@ -22,6 +22,7 @@ FindEntry = Callable[[Problem], PlanEntry | None]
 # Below these, leaving a native program costs more than another kernel can save.
 _FEWEST_MULTIPLICATIONS = 1 << 24
 _FEWEST_ROWS = 17
+_GROWTH = 8  # A later call may well have this many times the rows, if they vary.
 
 _plans: list[FindEntry] = []
 
@@ -33,21 +34,20 @@ def respect_winners(entry_for: FindEntry, undo: ExitStack) -> None:
 
 
 def is_better_in_aten(node: Node) -> bool:
-    """Tells a large product that the plan gives to another kernel, or for which the library has special hardware."""
+    """Tells a large product that the plan gives to another kernel, or that has special hardware."""
     name = getattr(node.target, "_opname", None)
     if name not in MATRIX_PRODUCTS:
         return False
     operands = tuple(_operand(each.meta["val"]) for each in node.args if isinstance(each, torch.fx.Node))
     left, right = operands[-2:]
     rows, columns = left.shape[-2], right.shape[-1]
-    if (
-        min(rows, columns) < _FEWEST_ROWS
-        or torch.Size(left.shape).numel() * columns < _FEWEST_MULTIPLICATIONS
-    ):
+    varies = not isinstance(node.meta["val"].shape[-2], int)
+    work = torch.Size(left.shape).numel() * columns * (_GROWTH if varies else 1)
+    if min(rows, columns) < _FEWEST_ROWS or work < _FEWEST_MULTIPLICATIONS:
         return False
     options = {"beta": 1, "alpha": 1} if name == "addmm" else {}
     if _plans and (entry := _plans[-1](Problem(name, "cpu", operands, {**options}))):
-        return not entry.candidate.startswith("native-")
+        return entry.candidate != "native-matmul"
     return sys.platform == "darwin" if left.dtype == "float32" else computes_in(left.dtype, "cpu")
 
 

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from tests.pytorch.kernels.cpu import indexing_calls, problems, spatial_calls
+from tests.pytorch.regions.replay import graphs
 from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
@@ -23,6 +24,7 @@ from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
 from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
+from uncliff.pytorch.regions.replay import schedule
 
 SOURCES = Path(library.__file__).with_name("csrc")
 FLAGS = ("-std=c11", "-Og", "-fPIC", "-fno-strict-aliasing", "-fsanitize=address", f"-I{SOURCES}")
@@ -58,6 +60,7 @@ def test_no_kernel_leaves_its_tensors_or_workspace(tmp_path: Path) -> None:
 def exercise(path: Path) -> None:
     # Every call then gets a workspace of exactly the size it asked for.
     launch._KEPT_BYTES = launch._KEPT_BYTES_PER_THREAD = 0
+    schedule._RUN_BYTES = -1  # Every value of a replayed graph is then a tensor of its own.
     for seed, name in enumerate(library.INSTRUCTION_SETS):
         try:
             forced = library.load(path, name)
@@ -94,6 +97,8 @@ def exercise(path: Path) -> None:
                 if kernel := call.kernel():
                     with contextlib.suppress(IndexError, RuntimeError):  # Some indices are out of range.
                         kernel(*call.tensors)
+        for function, inputs in map(graphs.random_case, range(12 * seed, 12 * seed + 12)):
+            graphs.replayed(graphs.traced(function, inputs))(*inputs)
         for count in (1, 311, 313, 1000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.pytorch.regions.replay.graphs import assert_like_stock, random_case, replayed, steps_of, traced
+from uncliff.pytorch.kernels.cpu import launch
 from uncliff.pytorch.kernels.cpu.program import segment
 from uncliff.pytorch.regions import replay, winners
 from uncliff.pytorch.regions.modules import running
@@ -110,21 +111,22 @@ def test_a_size_that_depends_on_the_data_is_declined():
 def test_an_input_is_freed_after_its_last_segment(monkeypatch):
     monkeypatch.setattr(schedule, "_RUN_BYTES", 0)
     inputs = [torch.randn(8, 8)]
-    program = replay.build(traced(lambda x: [(x.exp() @ torch.ones(8, 8)).sin()], inputs), [])
     alive, seen, threads = weakref.ref(inputs[0]), [], torch.get_num_threads
+    graph = traced(lambda x: [(x.exp() @ torch.ones(8, 8)).sin()], inputs)
     monkeypatch.setattr(torch, "get_num_threads", lambda: seen.append(alive() is not None) or threads())
-    program(inputs)
+    replay.build(graph, [])(inputs)
     assert seen[0] and not seen[-1]
 
 
 def test_a_large_workspace_is_not_kept(monkeypatch):
-    monkeypatch.setattr(segment, "_idle_workspaces", [])
-    monkeypatch.setattr(segment, "_KEPT_BYTES", 1 << 20)
+    monkeypatch.setattr(launch, "_spare", [])
+    monkeypatch.setattr(launch, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(segment, "_KEPT_ARENA_BYTES", 1 << 20)
     torch.set_num_threads(1)
     x = torch.randn(2000, 4)
     (result,) = replayed(traced(lambda x: [(x @ x.T).amax(1)], [x]))(x)
     torch.testing.assert_close(result, (x @ x.T).amax(1))
-    assert [each.size_bytes < 6 << 20 for each in segment._idle_workspaces] == [True]
+    assert [each.size_bytes < 6 << 20 for each in launch._spare] == [True]
 
 
 def test_threads_share_a_program():

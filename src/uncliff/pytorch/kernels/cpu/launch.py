@@ -52,7 +52,7 @@ _per_thread = _PerThread()
 _spare: list[_Workspace] = []  # Shared, since a server may start a thread for each request.
 
 
-def launcher(name: str, described: SupportsBytes, tensors: int = 4) -> NativeCall:
+def launcher(name: str, described: SupportsBytes, tensors: int = 4, extra_kept_bytes: int = 0) -> NativeCall:
     """Prepares calls of the C sources' `KERNEL(name)`, given the `library.structure` that it takes."""
     kernel, problem = library.current().function(name, c_int64, c_char_p, c_char_p), bytes(described)
     pack, thread_count = Struct(f"P2q{tensors}P").pack, torch.get_num_threads  # Packs a Call.
@@ -70,7 +70,7 @@ def launcher(name: str, described: SupportsBytes, tensors: int = 4) -> NativeCal
             needed := kernel(problem, pack(workspace.address, workspace.size_bytes, threads, *addresses))
         ) > 0:
             workspace = _Workspace(needed)
-            if needed <= _KEPT_BYTES + threads * _KEPT_BYTES_PER_THREAD:
+            if needed <= _KEPT_BYTES + extra_kept_bytes + threads * _KEPT_BYTES_PER_THREAD:
                 kept = workspace
         _spare.append(kept)
         return bool(needed != _GAVE_UP)

@@ -244,12 +244,13 @@ def encoded(loop: Loop) -> KernelStep:
     split = loop.split or 0
     tensors = {access: index for index, access in enumerate(dict.fromkeys(loop.accesses()))}
     instructions, slots = _instructions(loop, tensors)
+    stores_by_row = any(not any(each.strides[split:]) for each in loop.accesses("STORE"))
     words = words_of(
         "Loop",
         rank=len(loop.sizes),
         split=split,
         tile_axis=_tile_axis(loop, split),
-        whole_rows=int(loop.reduces_rows or len(loop.sizes) > split + 1),
+        whole_rows=int(loop.reduces_rows or stores_by_row or len(loop.sizes) > split + 1),
         tensors=len(tensors),
         instructions=len(instructions),
         slots=slots,

@@ -7,34 +7,17 @@ import functools
 from array import array
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
-from struct import Struct
 from typing import Any
 
-import numpy as np
-import torch
-
 from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.kernels.cpu.program.sizes import Size, Varying, formula_of, hint
 from uncliff.pytorch.kernels.cpu.program.steps import KernelStep
 from uncliff.pytorch.kernels.cpu.program.views import Buffer
 
 _NUMBER, _SUM, _PRODUCT, _QUOTIENT, _LARGER = range(5)
 _ALIGNMENT = 64
-_ROOM_TO_GROW = 8  # An eighth, since sizes often grow a little with each call.
-# Fresh pages cost more than a light step does, so a workspace is kept unless it is unusually large.
-_KEPT_BYTES = 64 << 20
-_KEPT_BYTES_PER_THREAD = 4 << 20
-
-
-class _Workspace:
-    def __init__(self, size_bytes: int) -> None:
-        self._memory = np.empty(size_bytes + _ALIGNMENT - 1, np.uint8)
-        self.address = -(-self._memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        self.size_bytes = size_bytes
-
-
-# Not one for each thread, since a server may start a thread for each request.
-_idle_workspaces: list[_Workspace] = []
+_KEPT_ARENA_BYTES = 48 << 20  # Fresh pages cost more than a light step does.
 
 
 class Segment:
@@ -52,29 +35,12 @@ class Segment:
         formulas = [word for formula in registers.formulas for word in formula]
         words = [*header, *formulas, *(word for stage in stages for word in stage)]
         self.arguments = registers.arguments
-        self._program = array("q", [registers.number(each) for each in words]).tobytes()
-        self._pack = Struct(f"P2q{len(self.arguments)}q").pack  # Packs a Call.
-        self._kernel = _kernel("replay")
+        program = array("q", [registers.number(each) for each in words]).tobytes()
+        self._launch = launcher("replay", program, len(self.arguments), _KEPT_ARENA_BYTES)
 
     def run(self, *arguments: int) -> None:
-        threads = torch.get_num_threads()
-        try:
-            kept = workspace = _idle_workspaces.pop()
-        except IndexError:
-            kept = workspace = _Workspace(0)
-        while needed_bytes := self._kernel(
-            self._program, self._pack(workspace.address, workspace.size_bytes, threads, *arguments)
-        ):
-            if needed_bytes < 0:
-                raise RuntimeError("A native kernel gave up on its data.")
-            workspace = _Workspace(needed_bytes + needed_bytes // _ROOM_TO_GROW)
-            if needed_bytes <= _KEPT_BYTES + threads * _KEPT_BYTES_PER_THREAD:
-                kept = workspace
-        _idle_workspaces.append(kept)
-
-
-def _kernel(name: str) -> Any:
-    return library.current().function(name, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+        if not self._launch(*arguments):
+            raise RuntimeError("A native kernel gave up on its data.")
 
 
 @dataclass(frozen=True)
@@ -187,5 +153,6 @@ def _stage(step: KernelStep, addresses: dict[Buffer, _Register], registers: _Reg
         if isinstance(word, Varying):
             patches += place, registers.of(word.formula)
             words[place] = 0
-    kernel, tensors = ctypes.cast(_kernel(step.kernel), ctypes.c_void_p).value, len(step.tensors)
+    kernel = ctypes.cast(library.current().function(step.kernel, ctypes.c_int64), ctypes.c_void_p).value
+    tensors = len(step.tensors)
     return [kernel, len(patches) // 2, tensors, len(words) - tensors, *patches, *words]

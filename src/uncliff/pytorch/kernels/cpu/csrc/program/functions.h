@@ -40,7 +40,9 @@ INLINE Vector exponential_less_one(Vector x) {
                   subtract(any_exponential(x), broadcast(1)));
 }
 
-INLINE Vector logistic(Vector x) { return divide(broadcast(1), add(broadcast(1), any_exponential(negated(x)))); }
+INLINE Vector logistic(Vector x) {
+    return divide(broadcast(1), add(broadcast(1), any_exponential(negated(x))));
+}
 
 INLINE Vector hyperbolic_tangent(Vector x) {
     static const float series[] = {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
@@ -61,8 +63,8 @@ INLINE Vector any_logarithm(Vector x) {
     const Vector near_one = subtract_integers(normal, low_bits_as_exponent(shifted));
     const Vector n = subtract(subtract(shifted, broadcast(ROUNDER)), choose(tiny, broadcast(24), zero));
     const Vector ratio = divide(subtract(near_one, one), add(near_one, one));
-    const Vector result =
-        multiply_add(n, broadcast(0.693147181f), multiply(ratio, polynomial(multiply(ratio, ratio), series, 5)));
+    const Vector result = multiply_add(n, broadcast(0.693147181f),
+                                       multiply(ratio, polynomial(multiply(ratio, ratio), series, 5)));
     return choose(is_greater(x, zero), choose(is_equal(x, broadcast(INFINITY)), x, result),
                   choose(is_equal(x, zero), broadcast(-INFINITY), broadcast(NAN)));
 }
@@ -97,7 +99,8 @@ INLINE Vector wave(Vector x, const bool cosine) {
         waves_by_lane(values, cosine);
         return load(values);
     }
-    const Vector n = subtract(multiply_add(x, broadcast(0.636619772f), broadcast(ROUNDER)), broadcast(ROUNDER));
+    const Vector n =
+        subtract(multiply_add(x, broadcast(0.636619772f), broadcast(ROUNDER)), broadcast(ROUNDER));
     /* A quarter turn in three parts, the first two short enough to be multiplied exactly. */
     Vector rest = multiply_add(n, broadcast(-1.5703125f), x);
     rest = multiply_add(n, broadcast(-4.837512969970703125e-4f), rest);

@@ -145,7 +145,8 @@ static float highest(const float *row, i64 count) {
 }
 
 INLINE float short_sum(const float *row, i64 count) {
-    Vector sum = count % LANES ? load_first(row + count / LANES * LANES, FLOAT32, count % LANES) : broadcast(0);
+    Vector sum =
+        count % LANES ? load_first(row + count / LANES * LANES, FLOAT32, count % LANES) : broadcast(0);
     for (i64 i = 0; i + LANES <= count; i += LANES) sum = add(sum, load(row + i));
     return sum_lanes(sum);
 }
@@ -175,7 +176,8 @@ static void add_columns(const Tile *tile, Value from, double *sums) {
 static void copy_rows(const Place *to, const Place *from, i64 columns) {
     const i64 bytes = bytes_of(to->dtype);
     for (i64 r = 0; r < to->rows; r++)
-        memcpy(to->base + r * to->row_stride * bytes, from->base + r * from->row_stride * bytes, columns * bytes);
+        memcpy(to->base + r * to->row_stride * bytes, from->base + r * from->row_stride * bytes,
+               columns * bytes);
 }
 
 static void run_tile(const Tile *tile, char *workspace) {
@@ -291,7 +293,8 @@ KERNEL(loop)(const Loop *loop, const Call *call) {
     const i64 sums_bytes = column_sums * job.summed_columns * sizeof(double);
     reserve(&job.share_bytes, loop->slots * job.slot_floats * sizeof(float));
     job.sums_at = reserve(&job.share_bytes, sums_bytes);
-    const i64 shares = greater(lesser(tasks, threads_for(elements * (double)(loop->instructions + 2), call)), 1);
+    const i64 shares =
+        greater(lesser(tasks, threads_for(elements * (double)(loop->instructions + 2), call)), 1);
     if (shares * job.share_bytes > call->workspace_bytes) return shares * job.share_bytes;
 
     for (i64 share = 0; share < shares; share++)

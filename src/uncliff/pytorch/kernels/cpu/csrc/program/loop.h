@@ -20,19 +20,13 @@ EXPORT ONE_COPY const char uncliff_loop_operations[] = EXPANDED_TEXT(OPERATIONS)
 /* The axes before `split` number the rows, and the others the columns. A block has neighbouring rows along
  * `tile_axis`, and either whole rows, as ROW_SUM and ROW_MAX need, or a part of the one axis of columns.
  * A Loop is followed by a Layout for each of the call's tensors, and then by its instructions. */
-SHARED(Loop, {
-    i64 rank, split, tile_axis, whole_rows, tensors, instructions, slots, sizes[MAX_LOOP_AXES];
-});
+SHARED(Loop, { i64 rank, split, tile_axis, whole_rows, tensors, instructions, slots, sizes[MAX_LOOP_AXES]; });
 
-SHARED(Layout, {
-    i64 dtype, strides[MAX_LOOP_AXES];
-});
+SHARED(Layout, { i64 dtype, strides[MAX_LOOP_AXES]; });
 
 /* `tensor` is what is loaded, stored or summed into. For arithmetic it is where the value is stored later,
  * or -1. COPY reads the tensor `inputs[0]`. `number` is an INTEGER's value, or a CONSTANT's float32 bits. */
-SHARED(Instruction, {
-    i64 operation, slot, inputs[3], tensor, number;
-});
+SHARED(Instruction, { i64 operation, slot, inputs[3], tensor, number; });
 
 static inline i64 bytes_of(i64 dtype) {
     return dtype == BOOLEAN ? 1 : dtype >= INT64 ? 8 : dtype == INT32 ? 4 : item_bytes(dtype);

@@ -28,8 +28,8 @@ typedef struct {
 /* Runs a statement in which `dtype` is a constant. */
 #define WITH_DTYPE(given, ...)                                                                               \
     switch (given) {                                                                                         \
-        CASE_OF_DTYPE(FLOAT32, __VA_ARGS__) CASE_OF_DTYPE(FLOAT16, __VA_ARGS__)                              \
-        CASE_OF_DTYPE(BFLOAT16, __VA_ARGS__)                                                                 \
+        CASE_OF_DTYPE(FLOAT32, __VA_ARGS__)                                                                  \
+        CASE_OF_DTYPE(FLOAT16, __VA_ARGS__) CASE_OF_DTYPE(BFLOAT16, __VA_ARGS__)                             \
     }
 #define CASE_OF_DTYPE(constant, ...)                                                                         \
     case constant: {                                                                                         \
@@ -133,8 +133,12 @@ static void move_transposed(const Place *place, Value value, bool stores) {
     even_steps(rows, place->rows, 1);
     even_steps(columns, TRANSPOSED_COLUMNS, place->strides[0]);
     for (i64 c = 0; c < place->sizes[0]; c += TRANSPOSED_COLUMNS) {
-        const Block block = {element(place->base, place->dtype, c * place->strides[0]), place->dtype, rows,
-                             columns, place->rows, lesser(TRANSPOSED_COLUMNS, place->sizes[0] - c)};
+        const Block block = {element(place->base, place->dtype, c * place->strides[0]),
+                             place->dtype,
+                             rows,
+                             columns,
+                             place->rows,
+                             lesser(TRANSPOSED_COLUMNS, place->sizes[0] - c)};
         if (stores) scatter(&block, value.at + c, value.stride);
         else gather(value.at + c, value.stride, &block);
     }
@@ -162,7 +166,8 @@ static Value load_block(const Place *place, float *slot, i64 columns, i64 width)
     }
     const i64 length = place->sizes[place->rank - 1], stride = place->strides[place->rank - 1];
     if (place->rank == 1 && stride == 1 && place->dtype <= BFLOAT16) {
-        WITH_DTYPE(place->dtype, for (i64 r = 0; r < rows; r++) load_floats(
+        WITH_DTYPE(place->dtype,
+                   for (i64 r = 0; r < rows; r++) load_floats(
                        slot + r * width, element(place->base, dtype, r * place->row_stride), columns, dtype));
         return value;
     }
@@ -183,9 +188,9 @@ static void store_block(const Place *place, Value value, i64 columns) {
         return;
     }
     if (place->rank == 1 && place->strides[0] == 1 && place->dtype <= BFLOAT16) {
-        WITH_DTYPE(place->dtype, for (i64 r = 0; r < place->rows; r++) store_floats(
-                       element(place->base, dtype, r * place->row_stride), value.at + r * value.stride,
-                       value.step, columns, dtype));
+        WITH_DTYPE(place->dtype, for (i64 r = 0; r < place->rows; r++)
+                                     store_floats(element(place->base, dtype, r * place->row_stride),
+                                                  value.at + r * value.stride, value.step, columns, dtype));
         return;
     }
     const bool varies = varies_by_column(place);

@@ -42,7 +42,8 @@ static i64 evaluate(Formula formula, const i64 *registers) {
     }
 }
 
-/* It may ask for more workspace after some steps have run. No step writes to an input, so it can start anew. */
+/* It may ask for more workspace after some steps have run. No step writes to an input, so it can start anew.
+ */
 KERNEL(replay)(const Program *program, const Call *call) {
     i64 bytes = 0;
     reserve(&bytes, (program->arguments + 1 + program->formulas) * sizeof(i64));
@@ -56,7 +57,8 @@ KERNEL(replay)(const Program *program, const Call *call) {
     for (i64 i = 0; i < program->formulas; i++) registers[filled++] = evaluate(formulas[i], registers);
     reserve(&bytes, registers[program->arena_bytes]);
     const i64 usual_bytes = bytes + call->threads * KERNEL_BYTES_PER_THREAD;
-    if (usual_bytes > call->workspace_bytes) return usual_bytes;
+    /* With room to spare, since sizes often grow a little at each call. */
+    if (usual_bytes > call->workspace_bytes) return usual_bytes + bytes / 8;
 
     Call *inner = (Call *)(call->workspace + call_at);
     memcpy(inner, call, sizeof(Call));
@@ -65,7 +67,8 @@ KERNEL(replay)(const Program *program, const Call *call) {
     const Stage *stage = (const Stage *)(formulas + program->formulas);
     for (i64 step = 0; step < program->steps; step++) {
         const Patch *patches = (const Patch *)(stage + 1);
-        const i64 *given = (const i64 *)(patches + stage->patches), count = stage->tensors + stage->problem_words;
+        const i64 *given = (const i64 *)(patches + stage->patches),
+                  count = stage->tensors + stage->problem_words;
         memcpy(words, given, count * sizeof(i64));
         for (i64 i = 0; i < stage->patches; i++) words[patches[i].word] += registers[patches[i].source];
         const i64 needed = stage->kernel(words + stage->tensors, inner);
