@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.pytorch.regions.fusion.comparing import fused, leaf
+from tests.pytorch.regions.fusion.comparing import Holding, fused, leaf
 
 
 def heads(queries=19, keys=19, key_heads=4, dtype=torch.float32):
@@ -45,7 +45,8 @@ def summed(q, k, v, hidden):
 
 def learned_scale(q, k, v, hidden):
     scores = torch.einsum("bhid,bhjd->bhij", q, k) * q[0, :, :1, :1].sigmoid()
-    return torch.einsum("bhij,bhjd->bihd", scores.softmax(3), v)
+    scores = scores - 1e9 * hidden.to(q.dtype)
+    return torch.einsum("bhij,bhjd->bihd", (scores - scores.max(-1, keepdim=True)[0].detach()).softmax(3), v)
 
 
 def whole(q, k, v, hidden):
@@ -103,6 +104,8 @@ NEAR_MISSES = [
     draws_in_between,
     accumulates_in_the_mask,
     lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    lambda q, k, v: ((scores := q @ k.mT) - scores.amax(-2, keepdim=True)).softmax(-1) @ v,
+    lambda q, k, v: torch.baddbmm(q[0], (q[0] @ k[0].mT).softmax(-1), v[0]),
     lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
     lambda q, k, v: torch.einsum("bhij,bhid->bhjd", (q @ k.mT).softmax(-1), v),
     lambda q, k, v: (q @ k.mT * k[:, :, None, :, 0]).softmax(-1) @ v,
@@ -139,3 +142,17 @@ def test_an_encoder_layer_uses_our_attention(training, options):
         padding = torch.arange(11) >= torch.tensor([[11], [4]])
         counts = fused(Padded(**options).train(training), [leaf(2, 11, 16), padding])
     assert counts["uncliff.attention"] == 1
+
+
+def test_multi_head_attention_is_opened_only_where_its_weights_are_dropped():
+    def both(x, mask, layer):
+        return layer(x, x[:7], x[:7], attn_mask=mask[:, :7])[0], layer(x, x, x, attn_mask=mask)
+
+    mask = torch.ones(9, 9).triu(0).bool()  # The first query sees nothing.
+    with torch.no_grad():
+        assert (
+            fused(Holding(both, [nn.MultiheadAttention(8, 2, 0.1)]), [leaf(9, 2, 8), mask])[
+                "uncliff.attention"
+            ]
+            == 1
+        )

@@ -31,8 +31,9 @@ _AFTER_AUTOGRAD = (
     dropout.dropout,
     norms.batch_norm_backward,
     norms.batch_norm,
-    norms.group_norm_backward,
+    norms.batch_norm_backward,  # Again, since the saved statistics have their true dtype only now.
     norms.group_norm,
+    norms.group_norm_backward,
     products.matrix_product,
     products.convolution,
     norms.frozen_batch_norm,

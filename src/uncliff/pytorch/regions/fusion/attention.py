@@ -65,7 +65,7 @@ class _Masks(NamedTuple):
 def spelled_out(root: Node) -> None:
     """Fuses softmax(query @ key, scaled and masked) @ value."""
     mixing = _product(root)
-    require(list(mixing.left.axes) == sorted(mixing.left.axes))
+    require(name(root) != "baddbmm" and list(mixing.left.axes) == sorted(mixing.left.axes))
     weights, dropout = nodes.without_casts(mixing.left.node), 0.0
     if name(weights) == "dropout":
         # Nothing else may draw random numbers in between, and they are drawn in the order of memory.
@@ -74,7 +74,7 @@ def spelled_out(root: Node) -> None:
         require(nodes.is_row_major(tensor(source(weights))))
         weights, dropout = nodes.without_casts(source(weights)), nodes.dropout_rate(weights)
     require(name(weights) == "softmax" and nodes.axis_of(weights, 1) == tensor(weights).dim() - 1)
-    scores, masks = _masked_scores(source(weights))
+    scores, masks = _masked_scores(_unshifted(source(weights)))
     scoring = _product(scores)
     require(list(scoring.axes) == sorted(scoring.axes) and equal(tensor(scores).shape, tensor(weights).shape))
 
@@ -82,6 +82,7 @@ def spelled_out(root: Node) -> None:
     dtype = tensor(root).dtype
     given = (scoring.left, scoring.right._replace(axes=[*outer, columns, rows]), mixing.right)
     operands = _operands(given, dtype, exact=tensor(scores).dtype != dtype)
+    require(equal(operands[0].shape[:-1], tensor(scores).shape[:-1]))
     order = [mixing.axes[axis] for axis in _best_order(root)]
     nodes.replace(root, [scores], _attend, operands, masks, dropout, dtype, order, mixing.axes)
 
@@ -152,6 +153,20 @@ def _is_product(node: Any) -> bool:
     return name(node) in ("matmul", "baddbmm", "einsum")
 
 
+def _unshifted(node: Any) -> Any:
+    """Looks through the subtraction of each row's highest score, which a softmax ignores."""
+    node = nodes.without_casts(node)
+    if name(node) != "sub":
+        return node
+    scores, highest = nodes.operands(node)
+    while name(highest) in ("detach", "values") or (name(highest) == "getitem" and highest.args[1] == 0):
+        highest = source(highest)
+    is_shift = (
+        name(highest) in ("amax", "max") and source(highest) is scores and argument(highest, 2, "keepdim")
+    )
+    return scores if is_shift and nodes.axis_of(highest, 1) == tensor(scores).dim() - 1 else node
+
+
 def _masked_scores(node: Any, depth: int = 8) -> tuple[Node, _Masks]:
     """Follows scores back to their product."""
     node = nodes.without_casts(node)
@@ -173,15 +188,15 @@ def _masked_scores(node: Any, depth: int = 8) -> tuple[Node, _Masks]:
         hides = nodes.number(chosen) is not None
         scores, masks = _masked_scores(other if hides else chosen, depth - 1)
         return scores, _filled(masks, flags, hides, chosen if hides else other)
-    require(name(node) in ("add", "mul", "div"))
+    require(name(node) in ("add", "sub", "mul", "div"))
     first, second = nodes.operands(node)
     try:
         scores, masks = _masked_scores(first, depth - 1)
     except nodes.Mismatch:
-        require(name(node) != "div")
+        require(name(node) in ("add", "mul"))
         (scores, masks), second = _masked_scores(second, depth - 1), first
-    if name(node) == "add":
-        return scores, _added(masks, second, node)
+    if name(node) in ("add", "sub"):
+        return scores, _added(masks, second, node, -1.0 if name(node) == "sub" else 1.0)
     power = -1 if name(node) == "div" else 1
     if (constant := _constant(second, scores)) is not None:
         require(constant > 0)
@@ -209,12 +224,12 @@ def _scaled(masks: _Masks, factor: float | None) -> _Masks:
     return masks._replace(options=options, addends=addends)
 
 
-def _added(masks: _Masks, addend: Any, total: Node) -> _Masks:
+def _added(masks: _Masks, addend: Any, total: Node, sign: float = 1.0) -> _Masks:
     require(not tensor(addend).requires_grad)  # The kernel gives it no gradient.
     if masks.flags and masks.options.fill != -math.inf:
         require(masks.options.adds_to_fill or not masks.addends)
         masks = masks._replace(options=masks.options._replace(adds_to_fill=True))
-    return masks._replace(addends=(*masks.addends, (addend, 1.0, tensor(total).dtype)))
+    return masks._replace(addends=(*masks.addends, (addend, sign, tensor(total).dtype)))
 
 
 def _filled(masks: _Masks, flags: Any, hiding_flag: bool, given: Any) -> _Masks:
@@ -330,9 +345,10 @@ def like_stock(
     causal: bool = False,
     scale: float | None = None,
     order: Sequence[int] = HEADS_INNERMOST,
+    spelled_out: bool = False,
 ) -> Tensor:
     """Computes `scaled_dot_product_attention` on our kernel."""
-    options = Options(int(query.shape[-1]) ** -0.5 if scale is None else scale, causal)
+    options = Options(int(query.shape[-1]) ** -0.5 if scale is None else scale, causal, spelled_out)
     if mask is not None and mask.dtype == torch.bool:
         return attend(query, key, values, options, order, flags=mask, dropout=dropout)
     if mask is not None and torch.is_autocast_enabled("cpu"):

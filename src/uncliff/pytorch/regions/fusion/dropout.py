@@ -28,8 +28,8 @@ def dropout(node: Node) -> None:
     mask = tails.inserter(node)(DROPOUT_MASK, input, 1 - rate, serial)
     for old, given in [(results[0], input), *((each, each.args[0]) for each in backward)]:
         insert = tails.inserter(old)
-        old.replace_all_uses_with(
-            insert(aten.mul.Tensor, insert(aten.mul.Tensor, given, mask), 1 / (1 - rate))
+        tails.substitute(
+            old, insert(aten.mul.Tensor, insert(aten.mul.Tensor, given, mask), 1 / (1 - rate)), insert
         )
     for each in (*backward, *results.values(), node):
         node.graph.erase_node(each)

@@ -5,6 +5,7 @@ Dynamo keeps each of these as one node, whose parts no other pass could reach.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from typing import Any
@@ -40,25 +41,22 @@ def open_up(node: Node) -> None:
         masks = [bound.arguments.get(each) for each in ("attn_mask", "key_padding_mask")]
         require(not any(each is not None and nodes.value(each).requires_grad for each in masks))
         require(not bound.arguments["training"] or (nodes.number(bound.arguments["dropout_p"]) or 0) < 1)
-        if bound.arguments.get("need_weights", True):
-            # Only the form without weights gives zeros, not NaN, for a query that sees nothing.
-            require(_drops_weights(node) and masks == [None, None])
-        bound.arguments["need_weights"] = False
-        node.target, node.args, node.kwargs = _multi_head_attention, bound.args, bound.kwargs
+        spelled_out = bound.arguments.get("need_weights", True)
+        if spelled_out:
+            require(_drops_weights(node))
+            bound.arguments.update(need_weights=False, is_causal=False)
+        node.target, node.args, node.kwargs = _multi_head_attention, (spelled_out, *bound.args), bound.kwargs
 
 
 def _drops_weights(node: Node) -> bool:
-    """Removes the unused nodes that take the attention weights, and tells whether no use of them is left."""
-    for user in list(node.users):
-        if name(user) == "getitem" and not user.users:
-            node.graph.erase_node(user)
     return all(name(user) == "getitem" and user.args[1] == 0 for user in node.users)
 
 
-def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+def _multi_head_attention(spelled_out: bool, *args: Any, **kwargs: Any) -> Any:
     """Runs PyTorch's own function, with our attention where it calls stock's."""
     stock = F.multi_head_attention_forward
-    scope = vars(F) | {"scaled_dot_product_attention": like_stock, "has_torch_function": lambda _: False}
+    attention = functools.partial(like_stock, spelled_out=spelled_out)
+    scope = vars(F) | {"scaled_dot_product_attention": attention, "has_torch_function": lambda _: False}
     return types.FunctionType(stock.__code__, scope, None, stock.__defaults__)(*args, **kwargs)
 
 

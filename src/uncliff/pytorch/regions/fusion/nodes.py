@@ -242,7 +242,7 @@ def _may_have_effects(node: Node) -> bool:
 
 
 def prepare(graph: Graph) -> bool:
-    """Makes each use of a changed tensor follow the node that changed it, and drops unused questions about sizes.
+    """Makes each use of a changed tensor follow the node that changed it, and drops unused sizes and results.
 
     Returns False if a tensor changes its shape in place, since the fake tensors then mislead.
     """
@@ -252,7 +252,8 @@ def prepare(graph: Graph) -> bool:
         is_query = _spelling(node) in _QUERIES or (
             name(node) == "getitem" and _spelling(node.args[0]) in _QUERIES
         )
-        if is_query and not node.users:
+        is_unused_result = name(node) == "getitem" and isinstance(value(node.args[0]), tuple)
+        if (is_query or is_unused_result) and not node.users:
             graph.erase_node(node)
     for node in graph.nodes:
         if (
@@ -286,8 +287,10 @@ def _made_from(root: Node, inputs: Collection[Node]) -> list[Node]:
             waiting += node.all_input_nodes if node not in inputs else ()
     found: list[Node] = []
     for node in sorted(ancestors.difference(inputs)):
-        if isinstance(value(node), Tensor) and any(
-            each in inputs or each in found for each in node.all_input_nodes
+        if (
+            not isinstance(value(node), _SYMBOLIC)
+            and _spelling(node) not in _QUERIES
+            and any(each in inputs or each in found for each in node.all_input_nodes)
         ):
             found.append(node)
     return found
@@ -301,7 +304,10 @@ def replace(root: Node, hidden: Iterable[Node], function: Callable[..., Tensor],
     inputs, hidden = set(_nodes_in(arguments)), set(hidden) - {root}
     inner = _made_from(root, inputs)
     private = {*hidden, *_made_from(root, hidden)} if hidden else {root}
-    require(all(user in private for node in private - {root} for user in node.users))
+    require(
+        private.isdisjoint(inputs)
+        and all(user in private for node in private - {root} for user in node.users)
+    )
     # The inputs are now read later, and what was written in place is not written.
     require(not any(_may_have_effects(node) for node in between(inner[0].prev, root) if node not in private))
     storages = {id(value(each).untyped_storage()) for each in inputs if isinstance(value(each), Tensor)}

@@ -41,9 +41,9 @@ def batch_norm(node: Node) -> None:
 def batch_norm_backward(node: Node) -> None:
     """Must run before the forward pass is fused, whose activation may then need to keep nothing."""
     require(node.target is aten.native_batch_norm_backward.default and node.args[7] is True)
-    gradient, input, weight, _, _, mean, inverse, *_ = node.args
+    gradient, input, weight, *running, mean, inverse = node.args[:7]
     assert isinstance(gradient, Node)
-    _require_planes(input, [weight, mean, inverse])
+    _require_planes(input, [weight, *running, mean, inverse])
     require(tails.lie_alike(gradient, input) and not node.meta.get("recompute"))
     slope, other, bias = PLAIN, None, None
     found = tails.slope_of(gradient)
@@ -112,8 +112,8 @@ def frozen_batch_norm(node: Node) -> None:
     )
     new = insert(aten.mul.Tensor, insert(aten.sub.Tensor, input, mean), scale)
     new = new if shift is None else insert(aten.add.Tensor, new, shift)
-    old.replace_all_uses_with(
-        new if dtype == torch.float32 else insert(aten._to_copy.default, new, dtype=dtype)
+    tails.substitute(
+        old, new if dtype == torch.float32 else insert(aten._to_copy.default, new, dtype=dtype), insert
     )
     tails.erase_unused(old)
 
@@ -188,4 +188,5 @@ def _replace_results(results: dict[int, Node], insert: Callable[..., Node], fuse
     for place, old in results.items():
         if old.users:
             old.replace_all_uses_with(insert(operator.getitem, fused, place))
+    for old in results.values():
         tails.erase_unused(old)

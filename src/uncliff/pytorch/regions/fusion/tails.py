@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Combination, Epilogue
 from uncliff.pytorch.kernels.cpu.fused.definition import dense_strides
-from uncliff.pytorch.regions.fusion.nodes import argument, equal, value
+from uncliff.pytorch.regions.fusion.nodes import argument, equal, order_of, value
 
 aten = torch.ops.aten
 
@@ -158,6 +158,19 @@ def inserter(place: Node) -> Callable[..., Node]:
         return node
 
     return insert
+
+
+def substitute(old: Node, new: Node, insert: Callable[..., Node]) -> None:
+    """Gives one node's uses to another, in the layout that they expect."""
+    if not lie_alike(old, new):
+        order = order_of(value(old))
+        copy = insert(
+            aten.clone.default,
+            insert(aten.permute.default, new, order),
+            memory_format=torch.contiguous_format,
+        )
+        new = insert(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
+    old.replace_all_uses_with(new)
 
 
 def results_of(node: Node) -> dict[int, Node]:

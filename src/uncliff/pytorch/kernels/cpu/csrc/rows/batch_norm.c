@@ -44,12 +44,15 @@ INLINE double sum_channel(const BatchNormJob *job, int tensor, i64 channel, floa
 
 static float read_parameter(const BatchNormJob *job, int which, i64 channel, float absent) {
     const void *base = job->call->tensors[which];
-    return base ? read_scalar(base, job->layer->parameter_dtype, channel) : absent;
+    if (!base) return absent;
+    return job->layer->parameter_dtype == FLOAT32 ? ((const float *)base)[channel]
+                                                  : read_scalar(base, job->layer->parameter_dtype, channel);
 }
 
 static void write_parameter(const BatchNormJob *job, int which, i64 channel, double value) {
     void *base = job->call->tensors[which];
-    if (base) write_scalar(base, job->layer->parameter_dtype, channel, (float)value);
+    if (base && job->layer->parameter_dtype == FLOAT32) ((float *)base)[channel] = (float)value;
+    else if (base) write_scalar(base, job->layer->parameter_dtype, channel, (float)value);
 }
 
 static void update_running(const BatchNormJob *job, int which, i64 channel, double value) {
@@ -75,15 +78,15 @@ INLINE Vector on_line(Line line, const char *input, const char *gradient, i64 at
 /* Fetches the same run of the next channel meanwhile, from the input and from `next`. */
 INLINE void write_run(char *to, Line line, const char *input, const char *gradient, const char *next,
                       i64 count, i64 positions, const i64 to_dtype, const i64 dtype) {
-    i64 at = 0;
-    for (; at + LANES <= count; at += LANES) {
+    /* The last vector overlaps the one before. It is read first, since `to` may be the gradient. */
+    const i64 last = greater(count - LANES, 0);
+    const Vector end = on_line(line, input, gradient, last, count, dtype);
+    for (i64 at = 0; at < last; at += LANES) {
         PREFETCH_FAR(element(input, dtype, positions + at));
         PREFETCH_FAR(element(next, dtype, positions + at));
         store_as(element(to, to_dtype, at), to_dtype, on_line(line, input, gradient, at, LANES, dtype));
     }
-    if (at < count)
-        store_first(element(to, to_dtype, at), to_dtype, count - at,
-                    on_line(line, input, gradient, at, count - at, dtype));
+    store_some(element(to, to_dtype, last), to_dtype, count, end);
 }
 
 static Line forward_line(const BatchNormJob *job, i64 channel, double mean, double inverse, int shift) {
@@ -92,13 +95,52 @@ static Line forward_line(const BatchNormJob *job, i64 channel, double mean, doub
     return (Line){(float)mean, slope, read_parameter(job, shift, channel, 0), 0};
 }
 
+/* ReLU in float32 is so common, and so light, that it has loops of its own. Their last vector overlaps the
+ * one before. */
+static bool rectifies_directly(const BatchNormJob *job) {
+    const BatchNorm *layer = job->layer;
+    const bool keeps = job->call->tensors[BEFORE_ACTIVATION] && !job->call->tensors[GRADIENT];
+    return layer->dtype == FLOAT32 && layer->positions >= LANES && layer->epilogue.activation == RELU &&
+           layer->epilogue.combination != ADD_AFTER && !keeps;
+}
+
+INLINE void rectify(float *to, Line line, const float *input, const float *residual, i64 positions) {
+    for (i64 next = 0; next < positions; next += LANES) {
+        const i64 at = lesser(next, positions - LANES);
+        Vector v = on_line(line, (const char *)input, NULL, at, LANES, FLOAT32);
+        PREFETCH_FAR(input + positions + at);
+        if (residual) v = add(v, load(residual + at));
+        store(to + at, maximum(broadcast(0), v));
+    }
+}
+
+/* Also adds to the sums of the gradients that pass, and of those times the input less its mean. */
+INLINE void unrectify(float *to, Line line, const float *input, const float *output, const float *gradient,
+                      i64 positions, double sums[2]) {
+    const Vector zero = broadcast(0);
+    for (i64 next = 0; next < positions;) {
+        Vector plain = zero, products = zero;
+        for (const i64 end = lesser(positions, next + SUMMED_IN_FLOAT32 / 2); next < end; next += LANES) {
+            const i64 at = lesser(next, positions - LANES);
+            const Vector v =
+                output ? load(output + at) : on_line(line, (const char *)input, NULL, at, LANES, FLOAT32);
+            Vector passed = choose(is_at_least(zero, v), zero, load(gradient + at));
+            store(to + at, passed);
+            if (at < next) passed = choose(is_greater(first_lanes(1, next - at), zero), zero, passed);
+            plain = add(plain, passed);
+            products = multiply_add(passed, subtract(load(input + at), broadcast(line.mean)), products);
+        }
+        sums[0] += sum_lanes(plain), sums[1] += sum_lanes(products);
+    }
+}
+
 INLINE void write_channel(const BatchNormJob *job, i64 channel, Line line, const bool backward,
                           const i64 dtype) {
     void *const *tensors = job->call->tensors;
     const i64 positions = job->layer->positions;
     const Ending ending =
         ending_of(job->layer->epilogue, tensors[OUTPUT], tensors[RESIDUAL], tensors[BEFORE_ACTIVATION]);
-    float values[RUN_FLOATS] = {0};
+    float values[RUN_FLOATS];
     for (i64 sample = 0; sample < job->layer->batch; sample++) {
         const i64 offset = (sample * job->layer->channels + channel) * positions;
         const char *from = element(tensors[INPUT], dtype, offset);
@@ -110,6 +152,9 @@ INLINE void write_channel(const BatchNormJob *job, i64 channel, Line line, const
         if (backward)
             write_run(to, line, from, element(tensors[job->gradient], dtype, offset), next, positions,
                       positions, dtype, dtype);
+        else if (rectifies_directly(job))
+            rectify((float *)to, line, (const float *)from, tensors[RESIDUAL] ? (const float *)next : NULL,
+                    positions);
         else if (!changes_sums(&ending))
             write_run(to, line, from, NULL, next, positions, positions, dtype, dtype);
         else
@@ -163,10 +208,22 @@ INLINE void differentiate_channel(const BatchNormJob *job, i64 channel, const i6
     const float mean = read_parameter(job, SAVED_MEAN, channel, 0);
     const double inverse = read_parameter(job, SAVED_INVERSE_DEVIATION, channel, 0);
     const double gain = inverse * read_parameter(job, SCALE, channel, 1);
-    if (job->gradient != GRADIENT)
-        apply_slope(job, channel, forward_line(job, channel, mean, inverse, FORWARD_SHIFT), dtype);
-    const double of_scale = sum_channel(job, INPUT, channel, mean, PRODUCTS, dtype) * inverse;
-    const double of_shift = sum_channel(job, job->gradient, channel, 0, DEVIATIONS, dtype);
+    const Line forward = forward_line(job, channel, mean, inverse, FORWARD_SHIFT);
+    double sums[2] = {0};
+    if (rectifies_directly(job)) {
+        float *const *tensors = (float *const *)job->call->tensors;
+        for (i64 sample = 0; sample < job->layer->batch; sample++) {
+            const i64 at = (sample * job->layer->channels + channel) * job->layer->positions;
+            unrectify(tensors[BEFORE_ACTIVATION] + at, forward, tensors[INPUT] + at,
+                      tensors[RESIDUAL] ? tensors[RESIDUAL] + at : NULL, tensors[GRADIENT] + at,
+                      job->layer->positions, sums);
+        }
+    } else {
+        if (job->gradient != GRADIENT) apply_slope(job, channel, forward, dtype);
+        sums[0] = sum_channel(job, job->gradient, channel, 0, DEVIATIONS, dtype);
+        sums[1] = sum_channel(job, INPUT, channel, mean, PRODUCTS, dtype);
+    }
+    const double of_shift = sums[0], of_scale = sums[1] * inverse;
     write_parameter(job, SCALE_GRADIENT, channel, of_scale);
     write_parameter(job, SHIFT, channel, of_shift);
     const Line line = {mean, (float)(-gain * inverse * of_scale / count), (float)(-gain * of_shift / count),
