@@ -52,3 +52,9 @@ def test_group_norm_keeps_each_layout(training):
     with torch.set_grad_enabled(training):
         counts = fused(block, [leaf(2, 12, 17, 19), leaf(2, 5, 3, 12).permute(0, 3, 1, 2)])
     assert counts["uncliff.group_norm"] == 2 and counts["aten.silu"] == 2 * training
+
+
+def test_a_transposed_input_gives_stock_strides_and_dropout():
+    block = block_of(lambda x, norm: F.dropout(norm(x.mT), 0.5).mT, nn.BatchNorm1d(3))
+    counts = fused(block, [leaf(2, 20, 3)])
+    assert counts["uncliff.batch_norm"] == counts["uncliff.batch_norm_backward"] == 1

@@ -15,6 +15,7 @@ from uncliff.pytorch.regions.fusion import (
     nodes,
     norms,
     products,
+    row_norms,
 )
 
 if TYPE_CHECKING:
@@ -25,7 +26,10 @@ _BEFORE_AUTOGRAD = (
     attention.whole,
     encoders.open_up,
     losses.cross_entropy,
+    row_norms.spelled_out,
+    row_norms.whole,
     interpolation.keep_whole,
+    norms.dense_input,
 )
 _AFTER_AUTOGRAD = (
     dropout.dropout,

@@ -28,8 +28,7 @@ def dropout(node: Node) -> None:
     mask = tails.inserter(node)(DROPOUT_MASK, input, 1 - rate, serial)
     for old, given in [(results[0], input), *((each, each.args[0]) for each in backward)]:
         insert = tails.inserter(old)
-        tails.substitute(
-            old, insert(aten.mul.Tensor, insert(aten.mul.Tensor, given, mask), 1 / (1 - rate)), insert
-        )
+        new = insert(aten.mul.Tensor, insert(aten.mul.Tensor, given, mask), 1 / (1 - rate))
+        old.replace_all_uses_with(tails.conformed(new, old, insert))
     for each in (*backward, *results.values(), node):
         node.graph.erase_node(each)

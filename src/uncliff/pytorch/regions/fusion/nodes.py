@@ -303,7 +303,7 @@ def replace(root: Node, hidden: Iterable[Node], function: Callable[..., Tensor],
     """
     inputs, hidden = set(_nodes_in(arguments)), set(hidden) - {root}
     inner = _made_from(root, inputs)
-    private = {*hidden, *_made_from(root, hidden)} if hidden else {root}
+    private = {root, *hidden}.union(*(_made_from(root, [each]) for each in hidden))
     require(
         private.isdisjoint(inputs)
         and all(user in private for node in private - {root} for user in node.users)

@@ -13,11 +13,23 @@ from torch.fx import Node
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Combination, Epilogue
 from uncliff.pytorch.kernels.cpu.fused import norms
 from uncliff.pytorch.regions.fusion import tails
-from uncliff.pytorch.regions.fusion.nodes import hint, require, tensor, value
+from uncliff.pytorch.regions.fusion.nodes import hint, name, require, tensor, value
 from uncliff.pytorch.regions.fusion.tails import aten
 
 _TRAINING = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 _FEWEST_POSITIONS = 16
+
+
+def dense_input(node: Node) -> None:
+    """In Dynamo's graph, gives a batch norm the copy that stock makes of an input with unusual strides.
+
+    Our kernel can then take it, and its traced result has stock's strides, which it otherwise lacks.
+    """
+    require(name(node) == "batch_norm" and node.args)
+    image, layout = tensor(node.args[0]), torch._prims_common.suggest_memory_format(tensor(node.args[0]))
+    require(layout is torch.contiguous_format and not tails.is_dense(image))
+    with node.graph.inserting_before(node):
+        node.update_arg(0, node.graph.call_method("contiguous", node.args[:1]))
 
 
 def batch_norm(node: Node) -> None:
@@ -44,7 +56,7 @@ def batch_norm_backward(node: Node) -> None:
     gradient, input, weight, *running, mean, inverse = node.args[:7]
     assert isinstance(gradient, Node)
     _require_planes(input, [weight, *running, mean, inverse])
-    require(tails.lie_alike(gradient, input) and not node.meta.get("recompute"))
+    require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))
     slope, other, bias = PLAIN, None, None
     found = tails.slope_of(gradient)
     if (
@@ -57,11 +69,12 @@ def batch_norm_backward(node: Node) -> None:
             other, bias = None, forward.args[2]
     keeps = slope != PLAIN and len(passed.users) > 1
     insert = tails.inserter(node)
+    gradient = tails.conformed(gradient, input, insert)
     arguments = gradient, input, mean, inverse, weight, bias, other, *tails.as_arguments(slope), keeps
     fused = insert(norms.BATCH_NORM_BACKWARD, *arguments)
     if keeps:
         passed.replace_all_uses_with(insert(operator.getitem, fused, 3))
-    _replace_results(tails.results_of(node), insert, fused)
+    _replace_results(tails.results_of(node), insert, fused, conforms=True)
     if slope != PLAIN:
         tails.erase_unused(passed)
 
@@ -106,15 +119,13 @@ def frozen_batch_norm(node: Node) -> None:
     require(old := frozen_result(node))
     assert old is not None
     input, insert = node.args[0], tails.inserter(node)
-    shape, dtype = [-1, *[1] * (tensor(input).dim() - 2)], tensor(input).dtype
+    shape = [-1, *[1] * (tensor(input).dim() - 2)]
     scale, mean, shift = (
         each and insert(aten.view.default, each, shape) for each in frozen_factors(node, insert)
     )
     new = insert(aten.mul.Tensor, insert(aten.sub.Tensor, input, mean), scale)
     new = new if shift is None else insert(aten.add.Tensor, new, shift)
-    tails.substitute(
-        old, new if dtype == torch.float32 else insert(aten._to_copy.default, new, dtype=dtype), insert
-    )
+    old.replace_all_uses_with(tails.conformed(new, old, insert))
     tails.erase_unused(old)
 
 
@@ -136,10 +147,11 @@ def group_norm_backward(node: Node) -> None:
     gradient, input, mean, inverse, weight = node.args[:5]
     _require_parameters(input, [mean, inverse, weight])
     results, channels_last = tails.results_of(node), _is_channels_last(input)
-    require(tails.lie_alike(gradient, input) and tails.lie_alike(results.get(0, input), input))
+    require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))
     insert = tails.inserter(node)
+    gradient = tails.conformed(gradient, input, insert)
     fused = insert(norms.GROUP_NORM_BACKWARD, gradient, input, mean, inverse, weight, channels_last)
-    _replace_results(results, insert, fused)
+    _replace_results(results, insert, fused, conforms=True)
 
 
 def _is_channels_last(input: Any) -> bool:
@@ -184,9 +196,12 @@ def _take_over(
     tails.erase_unused(tail.last)
 
 
-def _replace_results(results: dict[int, Node], insert: Callable[..., Node], fused: Node) -> None:
+def _replace_results(
+    results: dict[int, Node], insert: Callable[..., Node], fused: Node, conforms: bool = False
+) -> None:
     for place, old in results.items():
         if old.users:
-            old.replace_all_uses_with(insert(operator.getitem, fused, place))
+            new = insert(operator.getitem, fused, place)
+            old.replace_all_uses_with(tails.conformed(new, old, insert) if conforms else new)
     for old in results.values():
         tails.erase_unused(old)

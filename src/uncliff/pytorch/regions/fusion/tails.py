@@ -160,17 +160,17 @@ def inserter(place: Node) -> Callable[..., Node]:
     return insert
 
 
-def substitute(old: Node, new: Node, insert: Callable[..., Node]) -> None:
-    """Gives one node's uses to another, in the layout that they expect."""
-    if not lie_alike(old, new):
-        order = order_of(value(old))
-        copy = insert(
-            aten.clone.default,
-            insert(aten.permute.default, new, order),
-            memory_format=torch.contiguous_format,
-        )
-        new = insert(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
-    old.replace_all_uses_with(new)
+def conformed(node: Any, like: Any, insert: Callable[..., Node]) -> Any:
+    """Gives a node the dtype and the layout of a dense one, with a copy if it needs one."""
+    if value(node).dtype != value(like).dtype:
+        node = insert(aten._to_copy.default, node, dtype=value(like).dtype)
+    if lie_alike(node, like):
+        return node
+    order = order_of(value(like))
+    copy = insert(
+        aten.clone.default, insert(aten.permute.default, node, order), memory_format=torch.contiguous_format
+    )
+    return insert(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
 
 
 def results_of(node: Node) -> dict[int, Node]:

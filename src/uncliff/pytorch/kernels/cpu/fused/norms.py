@@ -1,6 +1,7 @@
-"""Defines batch and group normalisation with an epilogue, and their backward passes.
+"""Defines batch, group, layer and RMS normalisation, and their backward passes.
 
-Images are dense, and those of one call have one layout. Parameters are contiguous, and have one dtype.
+The images of batch and group norm are dense, and those of one call have one layout. Parameters are contiguous,
+and have one dtype.
 """
 
 from __future__ import annotations
@@ -16,9 +17,11 @@ from uncliff.pytorch.kernels.cpu.fused.definition import (
     Launch,
     code_of,
     define_native,
+    dense_strides,
     empty,
     epilogue_fields,
 )
+from uncliff.pytorch.kernels.cpu.rows import rowwise
 
 
 def _parameter_dtype(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
@@ -131,3 +134,69 @@ GROUP_NORM_BACKWARD = define_native(
     _plan_group_backward,
     _allocate_group_backward,
 )
+
+
+def _row_fields(input: Tensor, gradient: Tensor, *arguments: Any) -> dict[str, Any]:
+    weight, bias, centres, epsilon, order = arguments
+    strides = input.stride(), gradient.stride(), dense_strides(input.shape, order)
+
+    def index(axes: slice) -> dict[str, Any]:
+        sizes = tuple(input.shape[axes])
+        return {"rank": len(sizes), "sizes": sizes, "strides": tuple(tuple(each[axes]) for each in strides)}
+
+    return {
+        "function": rowwise.LAYER_NORM if centres else rowwise.RMS_NORM,
+        "dtype": code_of(input.dtype),
+        "parameter_dtype": code_of(_parameter_dtype(input, weight, bias)),
+        "epsilon": epsilon,
+        "rows": index(slice(-1)),
+        "columns": index(slice(-1, None)),
+    }
+
+
+def _plan_rows(input: Tensor, *arguments: Any) -> Launch:
+    return Launch(
+        "rowwise", "Rowwise", _row_fields(input, input, *arguments), (0, None, 6, 1, 2, None, None, None)
+    )
+
+
+def _plan_rows_backward(gradient: Tensor, input: Tensor, *arguments: Any) -> Launch:
+    of_weight, of_bias = (
+        None if each is None else slot for each, slot in zip(arguments, (8, 9), strict=False)
+    )
+    slots = 1, 0, 7, 2, of_bias, None, None, of_weight
+    return Launch("rowwise", "Rowwise", _row_fields(input, gradient, *arguments), slots)
+
+
+def _allocate_rows_backward(gradient: Tensor, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    parameters = (input.new_empty(0) if each is None else torch.empty_like(each) for each in arguments[:2])
+    return empty(input, input.shape, arguments[-1]), *parameters
+
+
+# Along the last of two to five axes, in any layout. It is layer norm if it `centres`, and else RMS norm with no bias.
+_ROWS = "Tensor input, Tensor? weight, Tensor? bias, bool centres, float epsilon, int[] order"
+ROW_NORM = define_native(
+    f"row_norm({_ROWS}) -> Tensor", _plan_rows, lambda input, *rest: empty(input, input.shape, rest[-1])
+)
+ROW_NORM_BACKWARD = define_native(
+    f"row_norm_backward(Tensor gradient, {_ROWS}) -> (Tensor, Tensor, Tensor)",
+    _plan_rows_backward,
+    _allocate_rows_backward,
+)
+
+
+class RowNorm(torch.autograd.Function):
+    """Takes the operator's arguments, and saves no tensor but those."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.save_for_backward(*arguments[:3])
+        ctx.options = arguments[3:]
+        return ROW_NORM(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        pairs = zip(
+            ctx.saved_tensors, ROW_NORM_BACKWARD(*gradients, *ctx.saved_tensors, *ctx.options), strict=True
+        )
+        return *(None if given is None else found for given, found in pairs), None, None, None

@@ -20,15 +20,16 @@ INLINE Vector standardised(const float *input, Moments moments) {
     return multiply(subtract(load(input), broadcast(moments.mean)), broadcast(moments.inverse_deviation));
 }
 
-static Moments normalise_row(float *to, const float *input, i64 count, Affine affine, double epsilon) {
+static Moments moments_of(const float *input, i64 count, double epsilon) {
     const float centre = rough_mean((const char *)input, count, FLOAT32);
     const float mean = (float)(centre + sum_row(input, count, centre, DEVIATIONS) / count);
-    const Moments moments = {mean,
-                             1 / sqrtf((float)(sum_row(input, count, mean, SQUARES) / count + epsilon))};
+    return (Moments){mean, 1 / sqrtf((float)(sum_row(input, count, mean, SQUARES) / count + epsilon))};
+}
+
+static void normalise_row(float *to, const float *input, i64 count, Affine affine, Moments moments) {
     for (i64 at = 0; at < count; at += LANES)
         store(to + at, multiply_add(standardised(input + at, moments), load(affine.scale + at),
                                     load(affine.shift + at)));
-    return moments;
 }
 
 /* Adds the row's part to the parameters' gradients, and writes the input's gradient if there is a `to`. */

@@ -94,16 +94,17 @@ static float *tile_row(const RowTile *tile, const RowwiseJob *job, i64 row) {
                           : tile->copy + row * job->stride;
 }
 
+/* Without tensors for the moments, both passes compute them. */
 static void layer_norm_row(const RowwiseJob *job, i64 row, float *to, const float *input,
                            const float *gradient, Affine affine) {
     void *means = job->call->tensors[SAVED_MEAN], *inverses = job->call->tensors[SAVED_INVERSE_DEVIATION];
     const i64 dtype = job->problem->parameter_dtype;
-    if (gradient) {
-        const Moments moments = {read_scalar(means, dtype, row), read_scalar(inverses, dtype, row)};
-        differentiate_row(to, input, gradient, job->columns, affine, moments);
-        return;
-    }
-    const Moments moments = normalise_row(to, input, job->columns, affine, job->problem->epsilon);
+    const Moments moments = gradient && means
+                                ? (Moments){read_scalar(means, dtype, row), read_scalar(inverses, dtype, row)}
+                                : moments_of(input, job->columns, job->problem->epsilon);
+    if (gradient) differentiate_row(to, input, gradient, job->columns, affine, moments);
+    else normalise_row(to, input, job->columns, affine, moments);
+    if (gradient || !means) return;
     write_scalar(means, dtype, row, moments.mean);
     write_scalar(inverses, dtype, row, moments.inverse_deviation);
 }
