@@ -46,7 +46,7 @@ def test_logits_that_leave_get_a_fused_loss():
         logits = F.linear(x, weight, bias)
         options = {"reduction": "none", "label_smoothing": 0.1, "ignore_index": 5}
         return (
-            logits,
+            logits.detach(),
             F.cross_entropy(logits.permute(0, 2, 1), targets, **options),
             F.cross_entropy(logits[0], targets[0]),
         )

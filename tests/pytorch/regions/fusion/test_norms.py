@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.pytorch.regions.fusion.comparing import Holding, fused, leaf, randomised
+from uncliff.pytorch.regions import replay
 
 
 def block_of(function, *norms):
@@ -58,3 +59,9 @@ def test_a_transposed_input_gives_stock_strides_and_dropout():
     block = block_of(lambda x, norm: F.dropout(norm(x.mT), 0.5).mT, nn.BatchNorm1d(3))
     counts = fused(block, [leaf(2, 20, 3)])
     assert counts["uncliff.batch_norm"] == counts["uncliff.batch_norm_backward"] == 1
+
+
+def test_half_precision_images_with_float32_parameters():
+    block = block_of(lambda x, group, batch: batch(group(x)).relu(), nn.GroupNorm(2, 4), nn.BatchNorm2d(4))
+    counts = fused(block, [leaf(2, 4, 5, 5, dtype=torch.bfloat16)], build=replay.build)
+    assert counts["uncliff.batch_norm_backward"] == counts["uncliff.group_norm_backward"] == 1

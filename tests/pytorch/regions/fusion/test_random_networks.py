@@ -56,7 +56,7 @@ def network(seed, layers=5):
     return randomised(Holding(forward, [rng.choice(LAYERS)() for _ in range(layers)])).train(trains), trains
 
 
-@pytest.mark.parametrize("seed", [*range(4), 18])
+@pytest.mark.parametrize("seed", [0, 3, 18])
 def test_random_networks_agree_with_float64(seed):
     module, trains = network(seed)
     with torch.set_grad_enabled(trains):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from uncliff.pytorch.kernels.cpu.fused.attention import Options, attend
+from uncliff.pytorch.kernels.cpu.fused.definition import DTYPES
 from uncliff.pytorch.regions.fusion import nodes
 from uncliff.pytorch.regions.fusion.nodes import (
     argument,
@@ -97,7 +98,7 @@ def whole(root: Node) -> None:
     scale, causal = root.kwargs.get("scale"), argument(root, 5, "is_causal", default=False)
     require(dropout is not None and dropout < 1 and (scale is None or nodes.number(scale) is not None))
     require(isinstance(causal, bool) and (mask is None or not causal))
-    require(mask is None or not tensor(mask, (torch.bool, *nodes.DTYPES)).requires_grad)
+    require(mask is None or not tensor(mask, (torch.bool, *DTYPES)).requires_grad)
     arguments = operands, mask, dropout, causal, nodes.number(scale), dtype, _best_order(root)
     nodes.replace(root, (), _attend_whole, *arguments)
 

@@ -77,7 +77,7 @@ def tensor(node: Any, dtypes: Collection[torch.dtype] = DTYPES) -> Tensor:
 
 def hint(size: Any) -> int:
     """Gives a size as it was in the traced call, without making the trace depend on it. 0 is for unknown."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def equal(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -53,8 +53,7 @@ def batch_norm(node: Node) -> None:
 def batch_norm_backward(node: Node) -> None:
     """Must run before the forward pass is fused, whose activation may then need to keep nothing."""
     require(node.target is aten.native_batch_norm_backward.default and node.args[7] is True)
-    gradient, input, weight, *running, mean, inverse = node.args[:7]
-    assert isinstance(gradient, Node)
+    gradient, input, weight, *running, mean, inverse = map(tails.undetached, node.args[:7])
     _require_planes(input, [weight, *running, mean, inverse])
     require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))
     slope, other, bias = PLAIN, None, None
@@ -81,7 +80,7 @@ def batch_norm_backward(node: Node) -> None:
 
 def _norm_before(at: Any, slope: Epilogue, input: Any, mean: Any) -> Node | None:
     """Gives the forward node, if the slope is taken at its output and the backward pass can repeat that exactly."""
-    at, mean = tails.undetached(at), tails.undetached(mean)
+    at = tails.undetached(at)
     if slope.activation is Activation.RELU and at.target is aten.relu.default:
         at = at.args[0]
     if not at.target is mean.target is operator.getitem or at.args != (mean.args[0], 0):
@@ -144,7 +143,7 @@ def group_norm(node: Node) -> None:
 
 def group_norm_backward(node: Node) -> None:
     require(node.target is aten.native_group_norm_backward.default)
-    gradient, input, mean, inverse, weight = node.args[:5]
+    gradient, input, mean, inverse, weight = map(tails.undetached, node.args[:5])
     _require_parameters(input, [mean, inverse, weight])
     results, channels_last = tails.results_of(node), _is_channels_last(input)
     require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
@@ -42,6 +44,7 @@ def convolution(node: Node) -> None:
     """A batch norm becomes a factor and a bias for each channel. They are computed at every call, so no change
     of a weight or a statistic can be missed."""
     require(node.target is aten.convolution.default)
+    geometry: list[Any]
     input, weight, bias, *geometry = node.args
     dtype, order = tensor(node).dtype, nodes.order_of(tensor(node))
     require(all(tensor(each).dtype == dtype for each in (input, weight, bias) if each is not None))
@@ -78,7 +81,7 @@ def _is_signal(node: Node) -> bool:
     operands = [
         dense(dtype_name(each.dtype), [hint(size) for size in each.shape]) for each in (input, weight)
     ]
-    values = (tuple(each) if isinstance(each, list) else each for each in node.args[3:])
+    values: Any = (tuple(each) if isinstance(each, list) else each for each in node.args[3:])
     problem = Problem("convolution", "cpu", (*operands, None), dict(zip(_OPTIONS, values, strict=True)))
     layer = Convolution.of(problem)
     has_rows = equal([input.stride(2)], [1]) and tails.is_dense(result)

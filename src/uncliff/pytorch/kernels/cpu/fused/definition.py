@@ -16,7 +16,7 @@ from uncliff.pytorch.tensors import dtype_name
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 EPILOGUE = "int activation, int combination, float negative_slope"  # In a schema.
 _KEPT_PLANS = 256
-_LIBRARY = torch.library.Library("uncliff", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("uncliff", "FRAGMENT")
 
 
 class Launch(NamedTuple):
@@ -36,7 +36,7 @@ def define(
     schema: str, kernel: Callable[..., Any], allocate: Callable[..., Any], tags: Sequence[Any] = ()
 ) -> Any:
     """Registers an operator. `allocate` makes its results and leaves them empty, which is all that tracing needs."""
-    name = _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, kernel, "CPU")
     _LIBRARY.impl(name, allocate, "Meta")
     return getattr(torch.ops.uncliff, name).default
