@@ -45,3 +45,9 @@ def test_only_the_form_of_update_that_needs_memory_goes_before_the_entries(form,
     plan = Plan(machine=MACHINE, entries=[entry()], regions=[Region("optimizer", "adam", form, 2.0)])
     plan, _ = leaner(plan, 1000, "it grew", lambda dropped: [])
     assert (bool(plan.regions), bool(plan.entries)) == (stays, not stays)
+
+
+def test_regions_go_before_the_bounded_allocator_setting():
+    kept = Plan(machine=MACHINE, settings=Settings(keep_freed_memory=True))
+    plan = replace(kept, regions=[Region("module", "Block", "replay", 2.0)])
+    assert leaner(plan, 1000, "it grew", list)[0] == kept

@@ -24,7 +24,8 @@ constexpr DispatchKey PYTHON_HOOK = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKeySet BELOW(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 constexpr size_t MOST_ROUTES = 8192;
 constexpr i64 WORK_STEPS = 1024; // A line gives the growth of its work over this many steps.
-constexpr i64 EVERY_THREAD = -1, ABSENT = -1, GAVE_UP = -1, KEPT_WORKSPACE_BYTES = 16 << 20, KEPT_BYTES_PER_THREAD = 4 << 20;
+constexpr i64 EVERY_THREAD = -1, ABSENT = -1, GAVE_UP = -1, KEPT_WORKSPACE_BYTES = 16 << 20,
+              KEPT_BYTES_PER_THREAD = 4 << 20;
 
 // Reads the words that router.py writes. A list starts with its length.
 struct Reader {
@@ -59,7 +60,8 @@ struct SizeLine {
             if (key[word] != first.key[word] + steps * step.key[word]) return nullptr;
         auto route = std::make_shared<Route>(first);
         route->work += steps * step.work / WORK_STEPS;
-        for (size_t word = 0; word < first.launches.size(); word++) route->launches[word] += steps * step.launches[word];
+        for (size_t word = 0; word < first.launches.size(); word++)
+            route->launches[word] += steps * step.launches[word];
         return route;
     }
 };
@@ -77,7 +79,7 @@ struct Question {
 };
 
 struct Workspace {
-    explicit Workspace(i64 bytes) : bytes(bytes), memory(new char[bytes + 63]) {}
+    explicit Workspace(i64 bytes) : bytes(bytes), memory(new (std::nothrow) char[bytes + 63]) {}
     i64 address() const { return (reinterpret_cast<i64>(memory.get()) + 63) & -64; }
     i64 bytes;
     std::unique_ptr<char[]> memory;
@@ -144,12 +146,14 @@ size_t hash_of(const Key &key) {
     return hash;
 }
 
-// Calls a kernel of the C library, whose csrc/interface.h describes `call`. False if it gave up.
+// Calls a kernel of the C library, whose csrc/interface.h describes `call`. False if it gave up, or has no
+// memory.
 bool launch(i64 kernel, const void *problem, Key &call) {
     std::unique_ptr<Workspace> workspace(spare_workspace.exchange(nullptr));
     i64 needed_bytes = 0;
     do {
         if (!workspace || needed_bytes) workspace = std::make_unique<Workspace>(needed_bytes);
+        if (!workspace->memory) return false;
         call[0] = workspace->address(), call[1] = workspace->bytes;
         needed_bytes = reinterpret_cast<i64 (*)(const void *, void *)>(kernel)(problem, call.data());
     } while (needed_bytes > 0);
@@ -167,7 +171,8 @@ bool replay(const Route &route, Stack &stack, size_t argument_count, i64 threads
     i64 out = reader.number();
     c10::IntArrayRef results = reader.list();
     for (i64 place = 0; out != ABSENT && place < i64(argument_count); place++)
-        if (place != out && tensors[place].defined() && tensors[place].is_alias_of(tensors[out])) return false;
+        if (place != out && tensors[place].defined() && tensors[place].is_alias_of(tensors[out]))
+            return false;
     for (i64 left = reader.number(); left; left--) {
         auto dtype = c10::ScalarType(reader.number());
         c10::IntArrayRef sizes = reader.list(), strides = reader.list();
@@ -194,16 +199,19 @@ struct Hook final : c10::OperatorKernel {
         DispatchKeySet below = keys & BELOW;
         DispatchKey backend = below.highestPriorityTypeId();
         auto local = c10::impl::tls_local_dispatch_key_set();
-        bool is_plain = backend == DispatchKey::CPU || backend == DispatchKey::CUDA || backend == DispatchKey::MPS;
+        bool is_plain =
+            backend == DispatchKey::CPU || backend == DispatchKey::CUDA || backend == DispatchKey::MPS;
         bool is_served = served_thread == EVERY_THREAD || served_thread == i64(pthread_self());
-        if (!is_served || !is_plain || local.excluded_.has(PYTHON_HOOK) || local.included_.has(DispatchKey::Tracer))
+        if (!is_served || !is_plain || local.excluded_.has(PYTHON_HOOK) ||
+            local.included_.has(DispatchKey::Tracer))
             return op.redispatchBoxed(below, stack);
 
         i64 threads = at::get_num_threads();
         size_t count = op.schema().arguments().size();
         Key key{threads};
         bool has_key = true;
-        for (auto each = stack->end() - count; has_key && each != stack->end(); ++each) has_key = append(key, *each);
+        for (auto each = stack->end() - count; has_key && each != stack->end(); ++each)
+            has_key = append(key, *each);
         Question own{has_key ? table : nullptr, &key, generation};
         if (auto route = has_key ? find(key) : nullptr) {
             bool is_stock = route->launches.empty();
@@ -271,7 +279,8 @@ EXPORT i64 uncliff_asked(Table *table, const i64 **key) {
 // Answers that call, unless the routes were forgotten meanwhile.
 EXPORT void uncliff_remember(Table *table, i64 *tally, i64 work, const i64 *launches, i64 length) {
     if (!question || question->table != table) return;
-    auto route = std::make_shared<const Route>(Route{*question->key, tally, work, {launches, launches + length}});
+    auto route =
+        std::make_shared<const Route>(Route{*question->key, tally, work, {launches, launches + length}});
     Locked locked;
     if (question->generation != generation) return;
     if (table->routes.size() >= MOST_ROUTES) table->routes.clear();

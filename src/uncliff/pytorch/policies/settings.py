@@ -18,7 +18,7 @@ def apply_settings(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> 
     settings = plan.settings
     if plan.startup_settings.flush_denormals and not torch.set_flush_denormal(True):
         warn('this CPU cannot apply the setting "flush_denormals".')
-    if settings.keep_freed_memory and not (pool_memory(undo) or keep_memory(undo, cautious=False)):
+    if settings.keep_freed_memory and not _keep_memory(undo):
         warn('the setting "keep_freed_memory" needs glibc, and was not applied.')
     if settings.return_freed_memory:
         return_memory(undo)
@@ -29,9 +29,12 @@ def apply_settings(plan: Plan, undo: ExitStack, warn: Callable[[str], None]) -> 
 
 def apply_safe_settings(undo: ExitStack) -> None:
     """Applies the settings that need no proof."""
-    if not pool_memory(undo):
-        keep_memory(undo, cautious=True)
+    _keep_memory(undo)
     _cap_threads(usable_cpus(), undo)
+
+
+def _keep_memory(undo: ExitStack) -> bool:
+    return pool_memory(undo) or keep_memory(undo, cautious=True)
 
 
 def _cap_threads(most: int, undo: ExitStack) -> None:

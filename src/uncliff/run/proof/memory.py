@@ -24,13 +24,15 @@ def leaner(plan: Plan, excess_bytes: int, why: str, runners_up: RunnersUp) -> tu
         return replace(
             plan, settings=replace(settings, xla=None)
         ), f"The XLA setting was dropped: with it, {why}."
-    if settings.keep_freed_memory:
+    has_foreach = any(each.strategy == "foreach" for each in plan.regions)
+    # Only PyTorch has regions, and there the setting has a bound, so they are the likelier cause.
+    if settings.keep_freed_memory and not (has_foreach or plan.module_regions):
         plan = replace(plan, settings=replace(settings, keep_freed_memory=False))
         return plan, f"The allocator setting was dropped: with it, {why}."
     if plan.startup_settings.cudnn_benchmark:
         plan = replace(plan, startup_settings=replace(plan.startup_settings, cudnn_benchmark=False))
         return plan, f"`cudnn.benchmark` was dropped: with it, {why}."
-    if any(each.strategy == "foreach" for each in plan.regions):  # It makes all its temporaries at once.
+    if has_foreach:  # It makes all its temporaries at once.
         plan = replace(plan, regions=[each for each in plan.regions if each.strategy != "foreach"])
         return plan, f"The optimizer's foreach form was dropped: with it, {why}."
     # A candidate's workspace is at most a few times its problem.

@@ -8,7 +8,7 @@ from uncliff.pytorch.kernels.cpu import library
 
 PROGRAM = """
 import contextlib, os, random, resource, threading
-import torch
+import psutil, torch
 from uncliff.pytorch.kernels.cpu import pool
 from uncliff.system.usage import resident_bytes
 
@@ -33,9 +33,10 @@ def churn(seed, wrong):
         held[place] = filled(draw.choice([100, 2**16, draw.randrange(2**16, MB)]), step % 251), step % 251
         assert held[place][0].data_ptr() % 64 == 0
 
-earlier = filled(MB)
+earlier, addresses = filled(MB), psutil.Process().memory_info().vms
 with contextlib.ExitStack() as undo:
     assert pool.pool_memory(undo)
+    assert psutil.Process().memory_info().vms < addresses + psutil.virtual_memory().total / 8
     del earlier
     start = resident_bytes()
     assert faults_of_a_repeat() < 10

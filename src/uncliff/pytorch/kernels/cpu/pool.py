@@ -53,12 +53,7 @@ def paused() -> Iterator[None]:
 
 @functools.cache
 def _installed() -> Callable[[int, int], None] | None:
-    if sys.platform != "linux":
-        return None
-    import resource
-
-    limits_addresses = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    if limits_addresses or library.unavailable_reason():  # The pool reserves as many as there is memory.
+    if sys.platform != "linux" or library.unavailable_reason():
         return None
     with tolerate(OSError, AttributeError):
         handle = library.current().handle

@@ -17,10 +17,11 @@
 #include <unistd.h>
 
 #define SMALLEST_BLOCK ((i64)64 << 10)
-#define CHUNK_BYTES ((i64)2 << 20)        /* A huge page. Memory is kept and handed back by the chunk. */
-#define KEPT_UNTRIED ((i64)256 << 20)     /* Beyond it, idle memory stays only if it has been used twice. */
-#define SPARE_DIVISOR 16                  /* The process's peak may grow by one part in this many. */
+#define CHUNK_BYTES ((i64)2 << 20)    /* A huge page. Memory is kept and handed back by the chunk. */
+#define KEPT_UNTRIED ((i64)256 << 20) /* Beyond it, idle memory stays only if it has been used twice. */
+#define SPARE_DIVISOR 16              /* The process's peak may grow by one part in this many. */
 #define SWEEP_SECONDS 10
+#define RANGE_FACTOR 8
 
 enum { POOL_OFF, POOL_PAUSED, POOL_ON };
 
@@ -35,7 +36,8 @@ typedef struct {
 
 static struct {
     char *base;
-    i64 bytes, writable_bytes, largest_block;
+    _Atomic i64 mapped_bytes;
+    i64 largest_block;
     Gap *gaps; /* In the order of their addresses. */
     i64 gap_count;
     i64 *lengths; /* Of each block, by its offset over SMALLEST_BLOCK. */
@@ -59,7 +61,7 @@ static void hand_back(i64 chunk) {
 
 /* From the top, since blocks are placed from the bottom. */
 static void shrink_to(i64 bytes) {
-    i64 chunk = pool.writable_bytes / CHUNK_BYTES;
+    i64 chunk = pool.mapped_bytes / CHUNK_BYTES;
     while (pool.idle_chunks && pool.resident_chunks * CHUNK_BYTES > bytes)
         if (is_idle(--chunk)) hand_back(chunk);
 }
@@ -69,7 +71,7 @@ static void sweep_if_due(void) {
     time_t now = time(NULL);
     if (labs(now - pool.swept) < SWEEP_SECONDS) return;
     pool.swept = now;
-    for (i64 chunk = 0; chunk < pool.writable_bytes / CHUNK_BYTES; chunk++) {
+    for (i64 chunk = 0; chunk < pool.mapped_bytes / CHUNK_BYTES; chunk++) {
         if (is_idle(chunk) && pool.chunks[chunk].idle_at_sweep) hand_back(chunk);
         pool.chunks[chunk].idle_at_sweep = is_idle(chunk);
     }
@@ -79,17 +81,27 @@ static void remove_gap(i64 place) {
     memmove(pool.gaps + place, pool.gaps + place + 1, (size_t)(--pool.gap_count - place) * sizeof(Gap));
 }
 
+/* Fails if another mapping has come to lie there. */
+static bool grow_to(i64 bytes) {
+    char *wanted = pool.base + pool.mapped_bytes;
+    size_t more = (size_t)(bytes - pool.mapped_bytes);
+    char *given = mmap(wanted, more, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (given != wanted) {
+        if (given != MAP_FAILED) munmap(given, more);
+        return false;
+    }
+    madvise(given, more, MADV_HUGEPAGE);
+    pool.mapped_bytes = bytes;
+    return true;
+}
+
 /* Gives the lowest place that fits, or NULL. */
 static void *take_block(i64 length) {
     i64 place = 0;
     while (place < pool.gap_count && pool.gaps[place].end - pool.gaps[place].start < length) place++;
     if (place == pool.gap_count) return NULL;
     i64 start = pool.gaps[place].start, end = start + length, top = round_up(end, CHUNK_BYTES);
-    if (top > pool.writable_bytes) {
-        size_t more = (size_t)(top - pool.writable_bytes);
-        if (mprotect(pool.base + pool.writable_bytes, more, PROT_READ | PROT_WRITE)) return NULL;
-        pool.writable_bytes = top;
-    }
+    if (top > pool.mapped_bytes && !grow_to(top)) return NULL;
     if ((pool.gaps[place].start = end) == pool.gaps[place].end) remove_gap(place);
     pool.lengths[start / SMALLEST_BLOCK] = length;
     for (Chunk *chunk = pool.chunks + start / CHUNK_BYTES; chunk < pool.chunks + top / CHUNK_BYTES; chunk++) {
@@ -142,7 +154,7 @@ static int pooled_memalign(void **block, size_t alignment, size_t bytes) {
 
 static void pooled_free(void *block) {
     uintptr_t offset = (uintptr_t)block - (uintptr_t)pool.base;
-    if (offset >= (uintptr_t)pool.bytes) {
+    if (offset >= (uintptr_t)pool.mapped_bytes) {
         free(block);
         return;
     }
@@ -193,15 +205,18 @@ static void *mapped(i64 bytes, int protection) {
 EXPORT bool uncliff_pool_install(const struct link_map *library) {
     i64 bytes = round_up((i64)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), CHUNK_BYTES);
     i64 most_blocks = bytes / SMALLEST_BLOCK + 1;
-    char *space = mapped(bytes + CHUNK_BYTES, PROT_NONE);
+    /* The pool grows from the bottom of a wide free range, which Linux gives out from the top. To hold on to
+     * the range would break a script that later limits its address space. */
+    char *space = mapped(RANGE_FACTOR * bytes, PROT_NONE);
     pool.gaps = mapped(most_blocks * (i64)sizeof(Gap), PROT_READ | PROT_WRITE);
     pool.lengths = mapped(most_blocks * (i64)sizeof(i64), PROT_READ | PROT_WRITE);
     pool.chunks = mapped(bytes / CHUNK_BYTES * (i64)sizeof(Chunk), PROT_READ | PROT_WRITE);
-    if (!space || !pool.gaps || !pool.lengths || !pool.chunks) return false;
+    if (!space || munmap(space, (size_t)(RANGE_FACTOR * bytes)) || !pool.gaps || !pool.lengths ||
+        !pool.chunks)
+        return false;
     pool.base = (char *)round_up((i64)space, CHUNK_BYTES);
-    pool.bytes = bytes, pool.largest_block = bytes / 4;
+    pool.largest_block = bytes / 4;
     pool.gaps[pool.gap_count++] = (Gap){0, bytes};
-    madvise(pool.base, (size_t)bytes, MADV_HUGEPAGE);
     /* `free` first: no block may leave the pool before its way back is there. */
     return !pthread_atfork(lock_pool, unlock_pool, unlock_pool) &&
            redirect_import(library, "free", (uintptr_t)pooled_free) &&

@@ -40,8 +40,10 @@ static void check_strips(const void *given, i64 first, i64 end, i64 share) {
 }
 
 KERNEL(finite)(const Finite *problem, const Call *call) {
-    static const uint32_t exponents[] = {[FLOAT32] = 0x7f800000, [FLOAT16] = 0x7c007c00, [BFLOAT16] = 0x7f807f80};
-    i64 threads = threads_for((double)problem->count, call), bytes = problem->count * item_bytes(problem->dtype);
+    static const uint32_t exponents[] = {
+        [FLOAT32] = 0x7f800000, [FLOAT16] = 0x7c007c00, [BFLOAT16] = 0x7f807f80};
+    i64 threads = threads_for((double)problem->count, call),
+        bytes = problem->count * item_bytes(problem->dtype);
     if (call->workspace_bytes < threads) return threads;
     FiniteJob job = {call->tensors[0], bytes, exponents[problem->dtype], call->workspace};
     memset(job.found, 0, (size_t)threads);
