@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from uncliff.operators.attention import FusedAttention
 from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import (
     BATCH_NORM,
@@ -43,7 +42,6 @@ from uncliff.pytorch.kernels.cpu.rows.gelu import gelu_kernel
 from uncliff.pytorch.kernels.cpu.rows.layer_norm import layer_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 
-_FEWEST_QUERIES = 8  # There is one in each vector lane.
 _MOST_PLANAR_CHANNELS = 128  # With more, the direct kernel is as fast.
 
 # These read half precision themselves, and race first.
@@ -52,10 +50,6 @@ _native = functools.partial(Candidate, order=1, also_in_float32=False)
 
 def _of_layer(condition: Callable[[Convolution], bool]) -> Callable[[Problem], bool]:
     return lambda problem: (layer := Convolution.of(problem)) is not None and condition(layer)
-
-
-def _has_enough_queries(problem: Problem) -> bool:
-    return (layer := FusedAttention.of(problem)) is not None and layer.queries >= _FEWEST_QUERIES
 
 
 CANDIDATES = (
@@ -135,7 +129,6 @@ CANDIDATES = (
         reason="the fused attention kernel's many small library products are slow on this CPU",
         operators=(FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD),
         build=attention_kernel,
-        promising=_has_enough_queries,
     ),
     _native(
         name="native-gelu",

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.pytorch.kernels.cpu import indexing_calls, problems, spatial_calls
+from tests.pytorch.kernels.cpu import fused_calls, indexing_calls, problems, spatial_calls
 from tests.pytorch.regions.replay import graphs
 from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
@@ -99,6 +99,7 @@ def exercise(path: Path) -> None:
                         kernel(*call.tensors)
         for function, inputs in map(graphs.random_case, range(12 * seed, 12 * seed + 12)):
             graphs.replayed(graphs.traced(function, inputs))(*inputs)
+        list(fused_calls.results(seed, rounds=6))
         for count in (1, 311, 313, 1000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
 

@@ -47,7 +47,7 @@ def define_native(schema: str, plan: Callable[..., Launch], allocate: Callable[.
     calls: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def kernel(*arguments: Any) -> Any:
-        key = tuple(map(_signature, arguments))
+        key = library.current(), *map(_signature, arguments)
         if (call := calls.get(key)) is None:
             if len(calls) >= _KEPT_PLANS:
                 calls.clear()
