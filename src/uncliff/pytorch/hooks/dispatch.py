@@ -336,7 +336,8 @@ class _Override:
     ) -> None:
         """Hands the route to the native router, if its bare kernel makes results just like this one."""
         bare, count = route.bare, len(self._schema.operator._schema.arguments) + (out is not None)
-        assert bare is not None
+        if bare is None:  # Another thread has just failed to record it.
+            return
         padded = (*args, *[None] * (count - len(args)))  # Defaults and keywords have their places too.
         recording = _inside_kernel(record, (lambda *given: bare(*given[: len(args)], **kwargs), padded), {})
         with torch._C.DisableTorchFunction():
