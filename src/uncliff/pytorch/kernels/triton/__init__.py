@@ -1,4 +1,4 @@
-"""Provides convolution kernels for AMD and NVIDIA GPUs.
+"""Provides kernels for AMD and NVIDIA GPUs.
 
 They use the Triton that came with PyTorch, at their first call.
 """
