@@ -1,0 +1,130 @@
+"""Regions with native replay, on small models from Transformers, and through the real command."""
+
+import json
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from uncliff.pytorch.regions import modules
+from uncliff.pytorch.regions.strategy import STRATEGIES
+
+pytestmark = pytest.mark.skipif(not modules.is_supported(), reason="regions need a newer PyTorch")
+
+
+def llama(layers, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=layers, **sizes, **options)
+    return transformers.LlamaForCausalLM(config)
+
+
+def test_a_loss_curve_of_200_steps_with_dropout_follows_stocks():
+    def losses(model):
+        optimizer, curve = torch.optim.AdamW(model.parameters(), 3e-3), []
+        for step in range(200):
+            tokens = (torch.randint(32, (4, 1)) + 3 * torch.arange(8 + step % 5)) % 32
+            curve.append(loss := model(tokens, labels=tokens).loss)
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+        return torch.stack(curve).detach()
+
+    options = {"attention_dropout": 0.1, "use_cache": False}
+    stock, model = losses(llama(2, **options)), llama(2, **options)
+    with modules.running(type(model.model.layers[0]), STRATEGIES["replay"], dynamic=True) as runner:
+        assert_close(losses(model), stock, rtol=2e-3, atol=1e-4)
+    assert (runner.traces, runner.served, stock[-1] < stock[0] / 10) == (1, 400, True)
+
+
+def test_decoding_takes_one_trace_for_all_layers_and_lengths():
+    def logits(length):
+        prompt = torch.arange(3, 3 + length)[None]
+        options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+        return model.generate(prompt, output_logits=True, return_dict_in_generate=True, **options)
+
+    model = llama(6).eval()
+    stock = [logits(length).logits for length in (5, 9)]
+    with modules.running(type(model.model.layers[0]), STRATEGIES["replay"], dynamic=True) as runner:
+        ours = [logits(length) for length in (5, 9)]
+    assert_close([each.logits for each in ours], stock)
+    assert (runner.traces, runner.served) == (2, 48)  # The other trace is of the prompt.
+    assert not vars(ours[0].logits[0])
+
+
+RANKS = """
+    import os, sys, torch, torch.distributed as dist
+    from torch import nn
+    from uncliff.pytorch.regions import modules
+    from uncliff.pytorch.regions.strategy import STRATEGIES
+    import torch._dynamo
+
+    def train(rank):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8))
+        shared, optimizer = nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+        torch.manual_seed(rank)
+        for _ in range(3):
+            with shared.no_sync():
+                shared(torch.randn(4, 8)).square().mean().backward()
+            shared(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return shared.state_dict()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    rank = int(not (child := os.fork()))
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    stock = train(rank)
+    with modules.running(nn.Sequential, STRATEGIES["replay"]) as runner:
+        torch.testing.assert_close(train(rank), stock)
+    assert runner.served == 6
+    dist.barrier()
+    os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork, on Linux")
+def test_two_ranks_of_ddp_train_as_on_stock(write, python):
+    result = python(write("ranks.py", RANKS), env={"OMP_NUM_THREADS": "1"})
+    assert result.returncode == 0, result.stderr
+
+
+LIGHT_STEPS = """
+    import sys, torch
+    from torch import nn
+
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.rand(16))
+
+        def forward(self, x):
+            for _ in range(8):
+                x = (x * self.gain + 0.5).tanh() - 0.1 * x
+            return x
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Cell() for _ in range(60)))
+    with torch.no_grad():
+        for step in range(6):
+            print(model(torch.randn(2, 16)).sum().item())
+    print("uncliff.pytorch.regions.replay" in sys.modules)
+"""
+
+
+def test_a_block_is_chosen_raced_proven_reported_and_applied(write, uncliff_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    write("cells.py", LIGHT_STEPS)
+    result = uncliff_command("run", "--budget", 1, "--format", "json", "cells.py")
+    report, plan = json.loads(result.stdout), json.loads((tmp_path / "uncliff.plan.json").read_text())
+    assert [(each["target"], each["strategy"]) for each in plan["regions"]] == [("Cell", "replay")]
+    (finding,) = (each for each in report["findings"] if each["code"] == "slow-module")
+    assert (finding["layer"], finding["location"], finding["fixed_by"]) == ("Cell", "cells.py:10", "plan")
+    assert "repaid after" in finding["fix"]
+    assert any("Inductor was not tried" in each for each in report["notes"])
+    assert report["proof"]["agreement"]["status"] == "agree"
+
+    applied = uncliff_command("apply", "cells.py")
+    *values, traced = applied.stdout.split()
+    assert (applied.stderr, traced) == ("", "True")
+    assert list(map(float, values)) == pytest.approx(list(map(float, result.stderr.split()[:6])), rel=1e-4)
