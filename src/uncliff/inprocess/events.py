@@ -192,6 +192,7 @@ class ModuleTime(Struct, array_like=True):
     heavy_seconds: float = 0.0
     operators: int = 0
     varies: bool = False  # One module has run different problems from call to call.
+    axes: tuple[str, ...] = ()  # Of the tensor arguments, those whose sizes have changed.
     classes: int = 1  # Each needs a trace of its own.
 
 

@@ -124,6 +124,8 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 OptimizerForm = Literal["loop", "foreach", "fused"]
 CLIPPING = "clipping"  # Of gradients. It is raced like the rule of an update.
 LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
+# An argument's place or name, and one of its axes.
+_Axis = Annotated[str, Meta(pattern=r"\A\w+:\d+\Z")]
 ModuleStrategy = Literal["replay", "compile", "graph"]
 
 
@@ -138,6 +140,7 @@ class Region(Struct, frozen=True, omit_defaults=True):
     call: str = ""  # A digest of its layers, its mode and its arguments' ranks. Empty for all its calls.
     dynamic: bool = False  # Its sizes vary.
     compile_seconds: float = 0.0
+    axes: tuple[_Axis, ...] | None = None  # Those of its tensor arguments that vary. None for all.
 
     def __post_init__(self) -> None:
         if (self.kind == "module") != (self.strategy in get_args(ModuleStrategy)):

@@ -203,17 +203,43 @@ def test_what_cannot_be_kept_is_declined_quietly_and_before_any_effect(forward, 
     assert why in runner.why_declined
 
 
-def test_state_that_keeps_changing_ends_the_tracing():
+@pytest.mark.parametrize(("grows", "traces", "served"), [(False, 2, 12), (True, 5, 5)])
+def test_a_counter_becomes_symbolic_and_other_changing_state_ends_the_tracing(grows, traces, served):
     def forward(self, x):
         self.count += 1
-        return x * self.count
+        self.notes += "!" * grows
+        return x * self.count + len(self.notes)
 
     def script():
         model = Custom(forward)
-        model.count = 0
+        model.count, model.notes = 0, ""
         return [model(torch.ones(2)) for _ in range(12)]
 
-    assert both_ways(Custom, script).traces == 4
+    runner = both_ways(Custom, script)
+    assert (runner.traces, runner.served) == (traces, served)
+
+
+def test_the_named_axes_are_symbolic_at_once_and_others_once_they_change():
+    model = Custom(lambda self, x: self.linear(x).sin())
+    with region(Custom, dynamic=True, axes=["0:1"]) as runner, torch.no_grad():
+        traces = [
+            (model(torch.randn(*sizes, 8)), runner.traces)[1] for sizes in [(2, 3), (2, 5), (3, 6), (4, 7)]
+        ]
+    assert traces == [1, 1, 2, 2]
+
+
+def test_a_trace_that_takes_too_long_is_given_up():
+    with region(Block, most_seconds=1e-9) as runner:
+        Block()(torch.randn(4, 8))
+    assert (runner.served, runner.why_declined) == (0, "tracing it takes too long")
+
+
+def test_a_result_keeps_stocks_layout_where_fake_tensors_are_wrong_about_it():
+    def forward(self, x):
+        rows = self.linear(x.flatten(2).transpose(1, 2))
+        return nn.functional.group_norm(rows.transpose(1, 2).reshape(x.shape) + x, 2)
+
+    assert both_ways(Custom, torch.no_grad()(lambda: Custom(forward)(torch.randn(1, 8, 3, 4)))).served == 1
 
 
 def test_errors_are_stocks_and_leave_the_region_in_place():

@@ -74,7 +74,7 @@ def scaled(outputs):
 
 
 def by_columns(outputs):
-    return [each.t().contiguous().t() if each.shape == (4, 8) else each for each in outputs]
+    return [each.t().contiguous().t() if each is not None and each.shape == (4, 8) else each for each in outputs]
 
 
 def wrong_gradients(outputs):
@@ -82,7 +82,8 @@ def wrong_gradients(outputs):
 
 
 def drawing(outputs):
-    torch.rand(1)
+    if all(each is not None for each in outputs):  # In the forward pass.
+        torch.rand(1)
     return outputs
 
 

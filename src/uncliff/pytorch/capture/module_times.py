@@ -29,7 +29,15 @@ class _Node:
     index: int
     classes: set[int]
     work: dict[int, int]  # By instance, a hash of the problems that its first call ran.
+    sizes: dict[str, int]  # The first, by argument and axis.
+    axes: set[str]  # Those that have changed.
     varies: bool = False
+
+    def note_sizes(self, args: Any, kwargs: Any) -> None:
+        for name, value in (*enumerate(args), *((k, v) for k, v in kwargs.items() if k.isidentifier())):
+            for place, size in enumerate(value.shape if type(value) is torch.Tensor else ()):
+                if self.sizes.setdefault(axis := f"{name}:{place}", size) != size:
+                    self.axes.add(axis)
 
 
 class _Begun(NamedTuple):
@@ -48,6 +56,7 @@ class ModuleTimes:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._thread = _Thread()
+        self._sizes: dict[str, tuple[dict[str, int], set[str]]] = {}
         self._nodes: dict[tuple[int, str], _Node] = {}
 
     @never_compiled
@@ -76,11 +85,10 @@ class ModuleTimes:
         ):
             return None
         with recorder as now, tolerate(Exception):
-            if can_hook(module) and not is_watched():
-                node = self._node(kind_of_call(module, args, kwargs), module)
-                return (
-                    _Begun(node, now, counts.operators, counts.heavy_seconds, counts.work) if node else None
-                )
+            is_eligible = can_hook(module) and not is_watched()
+            if is_eligible and (node := self._node(kind_of_call(module, args, kwargs), module)):
+                node.note_sizes(args, kwargs)
+                return _Begun(node, now, counts.operators, counts.heavy_seconds, counts.work)
         return None
 
     @hidden
@@ -94,12 +102,14 @@ class ModuleTimes:
             total.seconds += now - begun.start
             total.heavy_seconds += counts.heavy_seconds - begun.heavy_seconds
             total.operators += counts.operators - begun.operators
-            total.varies, total.classes = node.varies, len(node.classes)
+            total.varies, total.axes = node.varies or bool(node.axes), tuple(sorted(node.axes))
+            total.classes = len(node.classes)
 
     def _node(self, kind: CallKind, module: nn.Module) -> _Node | None:
         key = (self._thread.caller, kind.digest)
         if key not in self._nodes and len(self._nodes) < _MOST_KINDS:
-            self._nodes[key] = node = _Node(len(self._nodes) + 1, set(), {})
+            shared = self._sizes.setdefault(kind.digest, ({}, set()))  # One region serves it wherever it is.
+            self._nodes[key] = node = _Node(len(self._nodes) + 1, set(), {}, *shared)
             code = inspect.unwrap(type(module).forward).__code__
             file, line = users_line([(code.co_filename, code.co_firstlineno)])
             location = file and f"{file}:{line}"

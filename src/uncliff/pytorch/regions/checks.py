@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.capture.checking import relative_difference
-from uncliff.pytorch.regions.reference import Reference
+from uncliff.pytorch.regions.reference import Reference, strides_of
 from uncliff.pytorch.regions.tracing import Frame, Trace
 
 # A relative difference that a block's roundings explain, by its least precise type.
@@ -22,9 +22,7 @@ _TIMES_SENSITIVITY = 8.0
 
 class Comparison(NamedTuple):
     passed: bool
-    difference: (
-        float | None
-    )  # Relative. None where it failed, or strides, integers, NaNs or infinities differ.
+    difference: float | None  # Relative. None where strides, integers, NaNs or infinities differ.
 
 
 class _Results(NamedTuple):
@@ -34,25 +32,25 @@ class _Results(NamedTuple):
 
 
 def compare_with_stock(trace: Trace, frame: Frame) -> Comparison | None:
-    """Compares outputs, gradients, strides and random numbers. Gives None if stock itself refuses the inputs."""
+    """Compares outputs, gradients, strides and random numbers.
+
+    Gives None if stock itself refuses the inputs, and raises if only the region does.
+    """
     inputs, reference = trace.graph_inputs(frame), trace.reference
-    stock = None
     try:
         stock = _results(reference, reference, inputs)
-        ours = _results(trace.compiled, reference, inputs)
-        difference = _difference(ours, stock)
-        if ours.layout != stock.layout or not math.isfinite(difference):
-            return Comparison(False, None)
-        dtypes = {each.dtype for each in (*inputs, *stock.outputs) if isinstance(each, Tensor)}
-        dtypes |= reference.autocast_dtypes
-        if difference <= max(_ROUNDING.get(each, 0.0) for each in dtypes):
-            return Comparison(True, difference)
-        # What one rounding of the inputs does to stock shows how much this call amplifies rounding.
-        noisy = _results(reference, reference, [_with_noise(each) for each in inputs])
-        return Comparison(difference <= _TIMES_SENSITIVITY * _difference(noisy, stock) < math.inf, difference)
     except Exception as error:
         raise_if_interruption(error)
-        return stock and Comparison(False, None)
+        return None
+    ours = _results(trace.compiled, reference, inputs)
+    if ours.layout != stock.layout or not math.isfinite(difference := _difference(ours, stock)):
+        return Comparison(False, None)
+    dtypes = {each.dtype for each in (*inputs, *stock.outputs) if isinstance(each, Tensor)}
+    if difference <= max(_ROUNDING.get(each, 0.0) for each in dtypes | reference.autocast_dtypes):
+        return Comparison(True, difference)
+    # What one rounding of the inputs does to stock shows how much this call amplifies rounding.
+    noisy = _results(reference, reference, [_with_noise(each) for each in inputs])
+    return Comparison(difference <= _TIMES_SENSITIVITY * _difference(noisy, stock) < math.inf, difference)
 
 
 def _results(function: Callable[..., Any], reference: Reference, given: Sequence[Any]) -> _Results:
@@ -88,8 +86,7 @@ def _detached(value: Any) -> Any:
 def _layout(value: Any) -> object:
     if not isinstance(value, Tensor):
         return value if isinstance(value, int) else None
-    strides = [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
-    return value.dtype, value.shape, value.numel() and strides
+    return value.dtype, value.shape, strides_of(value)
 
 
 def _difference(ours: _Results, stock: _Results) -> float:

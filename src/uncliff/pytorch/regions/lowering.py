@@ -76,9 +76,8 @@ def lower(
             partition_fn=partition,
         )
     if plain and not torch.is_grad_enabled() and not reference.autocast_dtypes:
-        return lambda *inputs: plain[0](
-            [*inputs]
-        ), reference  # AOTAutograd's wrappers would have nothing to do.
+        reference.is_plain = True  # AOTAutograd's wrappers would have nothing to do.
+        return lambda *inputs: plain[0]([*inputs]), reference
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
 
 

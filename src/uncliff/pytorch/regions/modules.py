@@ -30,8 +30,8 @@ Handler = Callable[[CallKind, Forward, nn.Module, tuple[Any, ...], dict[str, Any
 Handlers = Mapping[str, Mapping[str, Handler]]
 
 OLDEST_PYTORCH = "2.10"
-_TRACING_ALLOWANCE = 10.0  # Times what the race's tracing took, for sizes and modes that it never saw.
-_LEAST_TRACING_SECONDS = 60.0
+# For tracing: a factor on the region's `compile_seconds`, and seconds beyond. A plan meets new sizes and modes.
+_TRIAL_ALLOWANCE, _PLAN_ALLOWANCE = (3.0, 10.0), (10.0, 60.0)
 
 _lock = threading.RLock()
 _layers: dict[object, Handlers] = {}  # The latest serves.
@@ -81,10 +81,15 @@ def apply_module_regions(
     handle_calls(handlers, undo)
 
 
-def runner_for(region: Region, on_traced: Callable[[float], None]) -> Runner:
-    seconds = max(_TRACING_ALLOWANCE * region.compile_seconds, _LEAST_TRACING_SECONDS)
+def runner_for(region: Region, on_traced: Callable[[float], None], *, on_trial: bool = False) -> Runner:
+    """Makes a region's runner. One on trial gives up sooner, so that its parts can be tried in time."""
+    factor, least = _TRIAL_ALLOWANCE if on_trial else _PLAN_ALLOWANCE
     return Runner(
-        STRATEGIES[region.strategy], dynamic=region.dynamic, most_seconds=seconds, on_traced=on_traced
+        STRATEGIES[region.strategy],
+        dynamic=region.dynamic,
+        axes=region.axes,
+        most_seconds=factor * region.compile_seconds + least,
+        on_traced=on_traced,
     )
 
 
@@ -93,7 +98,7 @@ def running(kind: type[nn.Module], strategy: Strategy | Build, dynamic: bool = F
     """Runs every module of this class under a strategy, and raises where a plan would fall back to stock."""
 
     class Strict(Runner):
-        def _decline(self, error: BaseException) -> None:
+        def note_failure(self, error: BaseException) -> None:
             raise error
 
     runner = Strict(

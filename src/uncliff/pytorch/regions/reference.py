@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule
 
+from uncliff.errors import tolerate
+
 RandomState = list[tuple[torch.Generator, Tensor]]
 
 
@@ -30,6 +32,7 @@ class Reference:
         self.autocast_dtypes = {dtype for _, dtype, enabled in self._autocast if enabled}
         # Tracing finds these out.
         self.draws = False  # Random numbers.
+        self.is_plain = False  # It is for inference, and only makes new tensors.
         self.written: list[int] = []  # The places of inputs.
         self.differentiable: list[int] = []  # The places of the outputs that come from the region's own node.
 
@@ -71,6 +74,39 @@ class Reference:
 def restore(state: RandomState) -> None:
     for generator, values in state:
         generator.set_state(values)
+
+
+def with_stocks_layouts(
+    compiled: Callable[..., Any], reference: Reference, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Copies each result that a trace lays out otherwise than stock.
+
+    PyTorch's fake tensors can be wrong about channels-last, as they are after a view with a batch of one.
+    """
+    inputs = [each.node.hint if isinstance(each, torch.SymInt) else each for each in example_inputs]
+    orders: dict[int, tuple[int, ...]] = {}
+    if not reference.draws and any(isinstance(each, Tensor) and each.dim() > 3 for each in inputs):
+        with tolerate(Exception):  # The call itself will fail.
+            for place, pair in enumerate(zip(compiled(*inputs), reference(*inputs), strict=True)):
+                if isinstance(stock := pair[1], Tensor) and strides_of(pair[0]) != strides_of(stock):
+                    orders[place] = stock.dim_order()
+
+    def run(*given: Any) -> Any:
+        outputs = list(compiled(*given))
+        for place, order in orders.items():
+            ours = outputs[place]
+            outputs[place] = torch.empty_permuted(
+                ours.shape, order, dtype=ours.dtype, device=ours.device
+            ).copy_(ours)
+        return outputs
+
+    return run if orders else compiled
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    """Gives the strides that matter: those of axes with more than one element."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride for size, stride in pairs if size > 1] if tensor.numel() else []
 
 
 def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> Callable[..., Any]:

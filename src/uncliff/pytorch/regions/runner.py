@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -14,17 +14,17 @@ from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.regions.calls import CallKind, has_inner_hooks
 from uncliff.pytorch.regions.strategy import Declined, Strategy
-from uncliff.pytorch.regions.tracing import Forward, Frame, GraphFailed, Trace, trace
+from uncliff.pytorch.regions.tracing import Forward, Frame, GraphFailed, Trace, Tracer, symbolic_sources
 
-_MOST_TRACES = 4  # Of one kind of call. More would mean that the module's Python state keeps changing.
+_MOST_TRACES = 5  # Of one kind of call. More would mean that the module's Python state keeps changing.
 _tracing = threading.Lock()  # A thread that finds it taken runs stock, and does not wait.
 
 
 class Runner:
     """Traces calls as they come, and keeps the traces.
 
-    With `dynamic`, sizes are symbolic from the first trace on, and not only from the second. `on_traced` is given
-    the seconds of each attempt. No attempt begins once they add up to `most_seconds`.
+    With `dynamic`, the arguments' sizes are symbolic from the first trace on: those of `axes`, or else all.
+    `on_traced` is given the seconds of each attempt. Tracing ends when they add up to about `most_seconds`.
     """
 
     def __init__(
@@ -32,10 +32,12 @@ class Runner:
         strategy: Strategy,
         *,
         dynamic: bool = False,
+        axes: Sequence[str] | None = None,
         most_seconds: float = float("inf"),
         on_traced: Callable[[float], None] = lambda seconds: None,
     ) -> None:
-        self.strategy, self._dynamic = strategy, dynamic
+        self.strategy, self._symbolic = strategy, symbolic_sources(dynamic, axes)
+        self._tracers: dict[CallKind, Tracer] = {}
         self._most_seconds, self._on_traced = most_seconds, on_traced
         self._traces: dict[CallKind, list[Trace]] = {}
         self._attempts: Counter[CallKind] = Counter()
@@ -62,7 +64,8 @@ class Runner:
         started, earlier = time.perf_counter(), self._traces.get(kind, [])
         try:
             self._attempts[kind] += 1
-            made = trace(forward, module, args, kwargs, self.strategy, self._dynamic or bool(earlier))
+            tracer = self._tracers.setdefault(kind, Tracer(self.strategy, self._symbolic))
+            made = tracer.trace(forward, module, args, kwargs, self._most_seconds)
             self._traces[kind] = [*earlier, made]
             self.traces += 1
         except Exception as error:
@@ -70,7 +73,7 @@ class Runner:
             # If the call is at fault, stock is about to raise, and the next call may be a good one.
             if type(error).__name__ != "TorchRuntimeError":
                 self._attempts[kind] = _MOST_TRACES
-            self._decline(error)
+            self.note_failure(error)
             return None
         finally:
             _tracing.release()
@@ -88,7 +91,7 @@ class Runner:
             error = (failure.__cause__ or failure).with_traceback(None)
         result = found.forward(frame["module"], *frame["args"], **frame["kwargs"])
         self.give_up(kind)
-        self._decline(error)
+        self.note_failure(error)
         return result
 
     def stop_tracing(self) -> None:
@@ -97,7 +100,7 @@ class Runner:
     def give_up(self, kind: CallKind) -> None:
         self._attempts[kind], self._traces[kind] = _MOST_TRACES, []
 
-    def _decline(self, error: BaseException) -> None:
+    def note_failure(self, error: BaseException) -> None:
         while inner := getattr(error, "inner_exception", None):
             error = inner
         line = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
+import itertools
 import logging
 import random
 import threading
+import time
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -24,13 +27,19 @@ from torch import nn
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions
 from uncliff.pytorch.regions.lowering import lower
-from uncliff.pytorch.regions.reference import Reference, restore
+from uncliff.pytorch.regions.reference import Reference, restore, with_stocks_layouts
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 
 Forward = Callable[..., Any]
 Frame = dict[str, Any]
+_DYNAMO_SHARE = 0.5  # Of the time of a trace. AOTAutograd takes the rest.
+_numbers = itertools.count()
 _DYNAMO_SETTINGS = {
-    "automatic_dynamic_shapes": False,  # It keeps state that the script's own compiling would read.
+    # A size or an integer becomes symbolic once a later trace finds it changed, on a module too.
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "allow_unspec_int_on_nn_module": True,
+    "force_nn_module_property_static_shapes": False,
     "specialize_float": True,
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
@@ -108,40 +117,75 @@ def _failing_cleanly(compiled: Callable[..., Any], reference: Reference) -> Call
     return run
 
 
-def trace(
-    forward: Forward,
-    module: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    strategy: Strategy,
-    dynamic: bool,
-) -> Trace:
-    """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
-    with _isolated(dynamic):
-        from torch._dynamo import convert_frame
-        from torch._guards import TracingContext, tracing
+def symbolic_sources(dynamic: bool, axes: Sequence[str] | None) -> list[str]:
+    """Names for Dynamo what is symbolic from the first trace on. Each further symbol slows the tracing."""
+    if not dynamic:
+        return []
+    if axes is None:
+        return [r"L\['(args|kwargs|items)'\]"]
+    named = []
+    for argument, _, axis in (each.partition(":") for each in axes):
+        source = rf"L\['args'\]\[{argument}\]" if argument.isdigit() else rf"L\['kwargs'\]\['{argument}'\]"
+        named.append(f"{source}$:{axis}")
+    return [*named, r"L\['(args|kwargs)'\]\[[^]]*\][.[]", r"L\['items'\]"]  # With what the arguments hold.
 
-        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds to it.
-        call = types.FunctionType(_call.__code__.replace(), scope)
-        lookups: dict[str, Callable[..., Any]] = {}
-        frame = _frame(forward, module, args, kwargs, lookups)
-        with positions.looked_up_by_position(lookups):
-            captured = convert_frame.preserve_global_state(convert_frame.fullgraph_capture)(call, (), frame)
-        output, graph = captured.graph_capture_output, captured.backend_input
-        if graph is None:
-            raise Declined("it calls no operator")
-        if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
-            raise Declined("it draws from Python's random numbers")
-        context = TracingContext(graph.fake_mode)
-        context.tensor_to_context = graph.tensor_to_context
-        with tracing(context):
-            compiled, reference = lower(graph.graph_module, graph.example_inputs, strategy)
-        scope[graph.backend_id] = _failing_cleanly(compiled, reference)
-        guards = output.build_guards(call.__code__, strict_error=True)
+
+class Tracer:
+    """Traces the calls of one kind, and remembers which of their sizes have changed."""
+
+    def __init__(self, strategy: Strategy, symbolic: list[str]) -> None:
+        self._strategy, self._symbolic = strategy, symbolic
+        self._name = f"region_{next(_numbers)}"  # Dynamo keeps the sizes that it saw by a function's name.
+        self._has_traced = False
+
+    def trace(
+        self, forward: Forward, module: nn.Module, args: Any, kwargs: Any, most_seconds: float
+    ) -> Trace:
+        """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
+        with _isolated(self._symbolic, has_symbols=bool(self._symbolic) or self._has_traced):
+            from torch._dynamo import convert_frame
+            from torch._guards import TracingContext, tracing
+
+            scope: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds to it.
+            call = types.FunctionType(_call.__code__.replace(co_name=self._name), scope)
+            lookups: dict[str, Callable[..., Any]] = {}
+            frame = _frame(forward, module, args, kwargs, lookups)
+            capture = convert_frame.preserve_global_state(convert_frame.fullgraph_capture)
+            with positions.looked_up_by_position(lookups), _within(_DYNAMO_SHARE * most_seconds):
+                captured = capture(call, (), frame)
+            self._has_traced = True
+            output, graph = captured.graph_capture_output, captured.backend_input
+            if graph is None:
+                raise Declined("it calls no operator")
+            if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
+                raise Declined("it draws from Python's random numbers")
+            context = TracingContext(graph.fake_mode)
+            context.tensor_to_context = graph.tensor_to_context
+            with tracing(context):
+                compiled, reference = lower(graph.graph_module, graph.example_inputs, self._strategy)
+            guards = output.build_guards(call.__code__, strict_error=True)
+        if reference.is_plain:
+            compiled = with_stocks_layouts(compiled, reference, graph.example_inputs)
+        scope = _with_quick_sizes(scope) | {graph.backend_id: _failing_cleanly(compiled, reference)}
+        function, check = types.FunctionType(output.bytecode, scope), guards.guard_manager.root.check
         kept = tuple(each() for each in guards._weakrefs.values())
-        function = types.FunctionType(output.bytecode, _with_quick_sizes(scope))
-        check = guards.guard_manager.root.check
         return Trace(forward, check, function, graph.backend_id, compiled, reference, lookups, kept)
+
+
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Ends this thread's trace once it has had so much of the processor."""
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    thread, deadline, stock = threading.get_ident(), time.thread_time() + seconds, SubgraphTracer.create_node
+
+    def create_node(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and time.thread_time() > deadline:
+            raise Declined("tracing it takes too long")
+        return stock(*args, **kwargs)
+
+    with mock.patch.object(SubgraphTracer, "create_node", create_node):
+        yield
 
 
 def _with_quick_sizes(scope: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +198,7 @@ def _with_quick_sizes(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _isolated(dynamic: bool) -> Iterator[None]:
+def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
     """Sets the compiler up for a region, silently, and puts back what the script could see of it."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
@@ -168,12 +212,18 @@ def _isolated(dynamic: bool) -> Iterator[None]:
 
         undo.enter_context(convert_frame.compile_lock)
         undo.enter_context(_without_logs())
+        undo.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
+        gc.set_threshold(
+            *thresholds[:2], 2**30
+        )  # A full collection would walk the whole of the script's heap.
         undo.callback(utils.counters.update, copy.deepcopy(utils.counters))
         undo.callback(utils.counters.clear)
         settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
-        undo.enter_context(config.patch(settings | {"assume_static_by_default": not dynamic}))
+        # With symbols, an entry of that cache costs more to use than to compute.
+        undo.enter_context(config.patch(settings | {"fake_tensor_cache_enabled": not has_symbols}))
         undo.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-        undo.enter_context(torch.compiler.config.patch(dynamic_sources=positions.INDEX_SOURCES))  # type: ignore[attr-defined]
+        sources = ",".join([positions.INDEX_SOURCES, *symbolic])
+        undo.enter_context(torch.compiler.config.patch(dynamic_sources=sources))  # type: ignore[attr-defined]
         undo.enter_context(utils.get_metrics_context())
         undo.enter_context(utils.dynamo_timed("fullgraph_capture"))
         yield
@@ -189,6 +239,8 @@ def _without_logs() -> Iterator[None]:
         return record.thread != thread
 
     with contextlib.ExitStack() as undo:
+        # With a handler, this one has each graph printed, though nothing is kept.
+        undo.enter_context(mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         for handler in {each for logger in loggers for each in getattr(logger, "handlers", ())}:
             handler.addFilter(is_from_elsewhere)
             undo.callback(handler.removeFilter, is_from_elsewhere)

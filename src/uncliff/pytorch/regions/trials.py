@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from uncliff.errors import raise_if_interruption
 from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.plan import Region
 from uncliff.pytorch.devices.gpus import gpus_in_use, is_capturing
@@ -53,7 +54,7 @@ class RegionTrial:
     """
 
     def __init__(self, rivals: list[Region], log: Log, *, timed: bool = True) -> None:
-        self.runners = {each: runner_for(each, self._note_tracing(each)) for each in rivals}
+        self.runners = {each: runner_for(each, self._note_tracing(each), on_trial=timed) for each in rivals}
         self._log, self._timed = log, timed
         self._calls = itertools.count()
         self._uses: Counter[int] = Counter()  # By the address of a trace.
@@ -91,12 +92,12 @@ class RegionTrial:
 
     def _is_ready(self, region: Region, runner: Runner, call: tuple[Any, ...]) -> bool:
         found = runner.find(*call)
+        if found and not self.passes(region, *found):
+            runner.give_up(call[0])
+            found = None
         if runner.why_declined and region not in self._told:
             self._told.add(region)
             self._log(RegionTraced(region.call, region.strategy, 0.0, runner.why_declined))
-        if found and not self.passes(region, *found):
-            runner.give_up(call[0])
-            return False
         return found is not None
 
     def passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
@@ -105,8 +106,13 @@ class RegionTrial:
         uses = self._uses[id(trace)]
         is_due = uses in (1, 16, 256) if self._timed else uses <= 4 or uses.bit_count() <= 2
         start = time.perf_counter()
-        if not is_due or (found := compare_with_stock(trace, frame)) is None:
-            return True
+        try:
+            if not is_due or (found := compare_with_stock(trace, frame)) is None:
+                return True
+        except Exception as error:
+            raise_if_interruption(error)
+            self.runners[region].note_failure(error)
+            return False
         seconds = time.perf_counter() - start
         self._log(RegionChecked(region.call, region.strategy, found.passed, found.difference, seconds))
         return found.passed

@@ -15,7 +15,7 @@ _FEWEST_OPERATORS = 4  # Of a call.
 _LEAST_SHARE, _LEAST_TOTAL_SHARE = 0.015, 0.08  # Of the step, in light operators and Python.
 _LEAST_SECONDS = 0.003  # The same, in a script that ends. It would need thousands of steps to repay a trace.
 _BOTH_PASSES = 2.5  # Times the forward pass.
-_TRACE_SECONDS, _SECONDS_AN_OPERATOR, _TRAINING_FACTOR, _DYNAMIC_FACTOR = 0.15, 0.009, 2.0, 1.5
+_TRACE_SECONDS, _SECONDS_AN_OPERATOR, _TRAINING_FACTOR, _DYNAMIC_FACTOR = 0.1, 0.013, 1.3, 1.8
 _WORTH_SECONDS = 150.0  # Of tracing, for a step that is all light. About half of such time is saved.
 
 
@@ -31,6 +31,7 @@ class ModuleCalls:
     varies: bool
     classes: int
     inner: list[ModuleCalls] = field(default_factory=list)
+    axes: tuple[str, ...] = ()
 
     @property
     def tracing_seconds(self) -> float:
@@ -71,6 +72,7 @@ def module_calls(recording: Recording) -> list[ModuleCalls]:
             nodes[called.index] = node = ModuleCalls(
                 called, calls / len(steps), seconds, light, operators, own[-1].varies, own[-1].classes
             )
+            node.axes = own[-1].axes
             (nodes[called.caller].inner if called.caller in nodes else outermost).append(node)
     is_brief = not recording.stopped and sum(each.light_seconds for each in outermost) < _LEAST_SECONDS
     return [] if is_brief else outermost

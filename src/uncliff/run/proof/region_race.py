@@ -116,7 +116,7 @@ def _budget_for(confirmer: Confirmer, lacking_seconds: float) -> int:
 
 def _region(module: ModuleCalls, strategy: ModuleStrategy, seconds: float) -> Region:
     called = module.called
-    return Region("module", called.target, strategy, 1.0, called.call, module.varies, seconds)
+    return Region("module", called.target, strategy, 1.0, called.call, module.varies, seconds, module.axes)
 
 
 def module_trials(chosen: list[Choice], run: Recording) -> list[ModuleTrial]:
