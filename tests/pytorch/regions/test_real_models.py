@@ -90,7 +90,7 @@ def test_two_ranks_of_ddp_train_as_on_stock(write, python):
 
 
 LIGHT_STEPS = """
-    import sys, torch
+    import sys, torch, torch._dynamo
     from torch import nn
 
     class Cell(nn.Module):
