@@ -103,6 +103,7 @@ LIGHT_STEPS = """
                 x = (x * self.gain + 0.5).tanh() - 0.1 * x
             return x
 
+    data = torch.ones(2**26)  # Beside less, the tracer's own memory would be over a plan's limit.
     torch.manual_seed(0)
     model = nn.Sequential(*(Cell() for _ in range(60)))
     with torch.no_grad():

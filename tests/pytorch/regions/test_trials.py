@@ -74,7 +74,9 @@ def scaled(outputs):
 
 
 def by_columns(outputs):
-    return [each.t().contiguous().t() if each is not None and each.shape == (4, 8) else each for each in outputs]
+    return [
+        each.t().contiguous().t() if each is not None and each.shape == (4, 8) else each for each in outputs
+    ]
 
 
 def wrong_gradients(outputs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -132,5 +133,6 @@ class Recorder(StepRecorder):
             if self.job.mode != "profile":  # That run's output is shown, and may include the peak.
                 for gpu in self._gpus:
                     gpu.restart_peak()
+            self.state.has_tracer = "torch._dynamo" in sys.modules
             self.state.threads = torch.get_num_threads()
             self.at_mark(mark.kind)

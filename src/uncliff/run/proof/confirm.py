@@ -110,6 +110,7 @@ class Confirmer:
         self._most_seconds = most_seconds
         self._notes: list[str] = []
         self._in_turns = False
+        self.region_checks: list[RegionChecked] = []  # From their race, which spares tracing them again.
 
     @property
     def has_mixed_ranks(self) -> bool:
@@ -263,11 +264,14 @@ class Confirmer:
         partial = len(first.steps) == 1 if has_losses(theirs) else generates
         if not can_check or why_not_compared(agreement) or not (partial or needs_call_checks(agreement)):
             return agreement, []
-        run = self.repeat("Checking each call on the script's own inputs", "check", plan)
+        planned_calls = {(each.call, each.strategy) for each in plan.module_regions}
+        regions = [each for each in self.region_checks if (each.call, each.strategy) in planned_calls]
+        unchecked = replace(plan, regions=plan.optimizer_regions) if regions else plan
+        run = self.repeat("Checking each call on the script's own inputs", "check", unchecked)
         calls = run.events(Checked)
         if faults := [(plan.entries[call.entry], call) for call in calls if not call.passed]:
             return replace(agreement, status="differ"), faults
-        regions = run.events(RegionChecked)
+        regions += run.events(RegionChecked)
         if not all(each.passed for each in regions):
             return replace(agreement, status="differ"), []
         if by_calls:

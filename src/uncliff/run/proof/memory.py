@@ -39,9 +39,8 @@ def leaner(plan: Plan, excess_bytes: int, why: str, runners_up: RunnersUp) -> tu
     large = [entry for entry in plan.entries if 4 * held_bytes(entry.problem, entry.outputs) >= excess_bytes]
     dropped = [entry for entry in large if not is_lean(entry.candidate)]
     if plan.module_regions and not dropped:
-        return replace(
-            plan, regions=plan.optimizer_regions
-        ), f"The modules' regions were dropped: with them, {why}."
+        plan = replace(plan, regions=plan.optimizer_regions)
+        return plan, f"The modules' regions were dropped: with them, {why}."
     if large and not dropped and not settings.return_freed_memory and _uses_the_heap(plan):
         # These kernels hold no more than stock's do, so the growth is likely holes in the heap.
         plan = replace(plan, settings=replace(settings, return_freed_memory=True))

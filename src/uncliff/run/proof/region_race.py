@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import ModuleStrategy, Region
+from uncliff.model.plan import MOST_MEMORY_GROWTH, ModuleStrategy, Region
 from uncliff.model.trials import ModuleTrial
-from uncliff.model.units import duration
+from uncliff.model.units import size
 from uncliff.process.import_hooks import is_installed
 from uncliff.race.timer import typical_seconds
 from uncliff.run.planning.region_choice import (
@@ -28,6 +28,7 @@ from uncliff.run.recording.recording import Recording
 _RUNS = 3  # That trace: the race, the proof, and its checks or a second round.
 _USUAL_TRACING_SECONDS = 8.0  # In each, however little time is left.
 _INDUCTOR_SECONDS, _INDUCTOR_FACTOR = 30.0, 8.0  # To start with an empty cache, and times the tracing.
+_TRACER_BYTES = 130 * 10**6  # To import Dynamo and trace once, without Triton.
 _LEAST_SPEEDUP = 1.05
 _LAUNCH_SECONDS, _LEAST_IDLE_SHARE = 1e-5, 0.1
 _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
@@ -36,40 +37,58 @@ _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
 def seconds_for_regions(first: Recording, step_seconds: float) -> float:
     """Estimates what regions will add to a default run, for which the operators' races leave time."""
     chosen = choose_regions(module_calls(first), step_seconds, _USUAL_TRACING_SECONDS)
-    return first.overhead_seconds + _RUNS * tracing_seconds(chosen) if chosen else 0.0
+    is_raced = chosen and _has_room_for_tracer(first)
+    return first.overhead_seconds + _RUNS * tracing_seconds(chosen) if is_raced else 0.0
 
 
 def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     """Races regions against stock's modules with the plan's operators, where light work holds enough time."""
-    first = confirmer.first
-    step_seconds = evidence.expected_step_seconds()
-    spare = confirmer.seconds_left() - _RUNS * first.overhead_seconds
-    chosen = choose_regions(
-        module_calls(first), step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS))
-    )
+    first, step_seconds = confirmer.first, evidence.expected_step_seconds()
+    spare, calls = confirmer.seconds_left() - _RUNS * first.overhead_seconds, module_calls(first)
+    usual = choose_regions(calls, step_seconds, _USUAL_TRACING_SECONDS)
+    chosen = choose_regions(calls, step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS)))
     if not chosen or confirmer.has_mixed_ranks:  # Ranks that rounded differently would drift apart.
         return
-    tracing = tracing_seconds(chosen)
-    strategies = _quick_strategies(evidence)
-    compiling = _INDUCTOR_SECONDS + _INDUCTOR_FACTOR * tracing
-    can_compile = "cuda" not in evidence.plan.machine.devices or is_installed("triton")
-    if can_compile and (lacking := compiling + 2 * _RUNS * tracing - spare) <= 0:
-        strategies.append("compile")
-    elif can_compile:
+    if not _has_room_for_tracer(first):
         evidence.notes.append(
-            f"Inductor was not tried on the model's regions: it would take about {duration(compiling)}. "
-            f"--budget {_budget_for(confirmer, lacking)} tries it."
+            f"Regions were not tried: PyTorch's tracer would add {size(_TRACER_BYTES)} or more to a peak of "
+            f"{size(first.peak_memory_bytes)}, and a plan may add {MOST_MEMORY_GROWTH - 1:.0%}."
         )
+        return
+    strategies, usual = _quick_strategies(evidence), usual or chosen
+    if "cuda" not in evidence.plan.machine.devices or is_installed("triton"):
+        # More time goes to Inductor first, and then to larger regions.
+        if fitting := [each for each in (chosen, usual) if _seconds_with_inductor(each) <= spare]:
+            chosen, strategies = fitting[0], [*strategies, "compile"]
+        else:
+            evidence.notes.append(
+                "Inductor was not tried on the model's regions: it would take about "
+                f"{_compiling_seconds(usual):.0f} s. "
+                f"--budget {_budget_for(confirmer, _seconds_with_inductor(usual) - spare)} tries it."
+            )
     if not strategies:
         return
-    rivals = rivals_for(chosen, strategies, compiling)
-    plan = evidence.plan
+    plan, rivals = evidence.plan, rivals_for(chosen, strategies, _compiling_seconds(chosen))
     try:
         run = confirmer.repeat("Racing regions", "regions", replace(plan, regions=[*plan.regions, *rivals]))
     except RepeatFailed as failure:
         evidence.notes.append(f"Regions were left out. {failure}")
         return
+    confirmer.region_checks = run.events(RegionChecked)
     add_winners(evidence, chosen, rivals, run)
+
+
+def _has_room_for_tracer(first: Recording) -> bool:
+    room = (MOST_MEMORY_GROWTH - 1) * first.peak_memory_bytes
+    return first.on_gpu or first.state.has_tracer or room >= _TRACER_BYTES
+
+
+def _compiling_seconds(chosen: list[Choice]) -> float:
+    return _INDUCTOR_SECONDS + _INDUCTOR_FACTOR * tracing_seconds(chosen)
+
+
+def _seconds_with_inductor(chosen: list[Choice]) -> float:
+    return _compiling_seconds(chosen) + 2 * _RUNS * tracing_seconds(chosen)
 
 
 def rivals_for(
@@ -155,9 +174,11 @@ def module_trials(chosen: list[Choice], run: Recording) -> list[ModuleTrial]:
             objection=objection,
         )
         if not objection:
-            per_element, size = typical_seconds(stock), fmean(each.size for each in stock + ours)
+            per_element, elements = typical_seconds(stock), fmean(each.size for each in stock + ours)
             trial = replace(
-                trial, stock_seconds=calls * size * per_element, speedup=per_element / typical_seconds(ours)
+                trial,
+                stock_seconds=calls * elements * per_element,
+                speedup=per_element / typical_seconds(ours),
             )
         trials.append(trial)
     return trials
