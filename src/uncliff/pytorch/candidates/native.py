@@ -63,7 +63,7 @@ CANDIDATES = (
     _native(
         name="native-winograd",
         title="native Winograd convolution",
-        reason="the direct method does four times the multiplications that a 3x3 layer needs",
+        reason="the direct method does two to four times the multiplications that this layer needs",
         operators=CONVOLUTIONS,
         build=winograd_kernel,
         promising=_of_layer(repays_its_transforms),

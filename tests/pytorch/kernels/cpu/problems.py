@@ -248,6 +248,28 @@ def winograd_cases(seed: int, layers: int) -> Iterator[Case]:
         )
 
 
+def signal_cases(seed: int, layers: int) -> Iterator[Case]:
+    """The forward pass and input gradient of 1-D layers with many taps."""
+    rng = random.Random(seed)
+    for _ in range(layers):
+        taps, dilation = rng.choice((7, 7, 8, 9, 10, 11, 15, 33)), rng.choice((1, 1, 2, 3, 5, 8, 9, 32))
+        reach, transposed = (taps - 1) * dilation, rng.random() < 0.25
+        padding = rng.choice((0, reach // 2, reach // 2 if transposed else reach + 3))
+        yield from convolution_cases(
+            rng,
+            batch=rng.choice((1, 1, 3)),
+            channels=(rng.choice((2, 16, 19)), rng.choice((1, 6, 17))),
+            groups=1,
+            size=(max(reach + 1 - 2 * padding, 2) + rng.choice((0, 5, 130, 1500)),),
+            kernel=(taps,),
+            dtype=rng.choice(DTYPES),
+            layout="contiguous",
+            transposed=transposed,
+            padding=(padding,),
+            dilation=(dilation,),
+        )[:2]
+
+
 def grouped_cases(seed: int, layers: int) -> Iterator[Case]:
     rng = random.Random(seed)
     for _ in range(layers):

@@ -77,6 +77,7 @@ def exercise(path: Path) -> None:
                 (partial(matmul_kernel, arithmetic=each), problems.bfloat16_layers(seed, 10))
                 for each in (Arithmetic if name == "portable" else ())
             ),
+            (problems.any_winograd_kernel, problems.signal_cases(seed, layers=15)),
             (grouped_kernel, problems.grouped_cases(seed, layers=4)),
             (planar_kernel, problems.planar_cases(seed, layers=20)),
             (batch_norm_kernel, problems.batch_norm_cases(seed, 20)),

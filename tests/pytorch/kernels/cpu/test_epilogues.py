@@ -111,6 +111,7 @@ def test_a_fused_convolution_equals_separate_operators(instruction_set):
         problems.mixed_cases(1, layers=15),
         problems.planar_cases(1, 15),
         problems.winograd_cases(1, 12),
+        problems.signal_cases(1, 12),
         problems.grouped_cases(1, 4),
     )
     for case in (each for each in layers if each.operator == CONVOLUTION):

@@ -3,12 +3,16 @@ from __future__ import annotations
 import random
 
 import pytest
+import torch
 
 from tests.pytorch.kernels.cpu import problems
 from tests.pytorch.kernels.cpu.problems import Case, check
 from uncliff.operators.problem import WEIGHT_GRADIENT
 from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.convolution.winograd import winograd_kernel
+from uncliff.pytorch.racing.operands import hard_operands
 from uncliff.pytorch.tensors import as_tuple
+from uncliff.race import hard_data
 
 
 def layer_passes(channels: int, size: int) -> list[Case]:
@@ -44,3 +48,55 @@ def test_a_non_finite_value_does_not_spread_to_its_patch(value: float) -> None:
         case.tensors[1 if case.operator == WEIGHT_GRADIENT else 0][1, 2, 4, 4] = value
         check(problems.any_winograd_kernel, case, mixes=True)
         case.tensors[1 if case.operator == WEIGHT_GRADIENT else 0][1, 2, 4, 4] = 0
+
+
+def test_random_signals(instruction_set: str) -> None:
+    for case in problems.signal_cases(library.INSTRUCTION_SETS.index(instruction_set), layers=30):
+        check(winograd_kernel, case, mixes=True)
+
+
+def signal_passes(taps: int, dilation: int) -> list[Case]:
+    layer = {"batch": 1, "channels": (16, 16), "groups": 1, "size": (2001,), "layout": "contiguous"}
+    geometry = {"kernel": (taps,), "dilation": (dilation,), "padding": (taps // 2 * dilation,)}
+    return problems.convolution_cases(random.Random(0), **layer, **geometry)[:2]
+
+
+some_signals = pytest.mark.parametrize(("taps", "dilation"), [(7, 1), (11, 3), (21, 2)])
+
+
+@some_signals
+def test_the_guard_passes_an_ordinary_signal_to_its_ends(taps: int, dilation: int) -> None:
+    for case in signal_passes(taps, dilation):
+        case.tensors[0].relu_()
+        result, exact = winograd_kernel(case.problem)(*case.tensors), case.in_float64()[0]
+        assert (result - exact).norm() < 1e-6 * exact.norm()
+        # A NaN has its tile computed directly, and so with other roundings.
+        for spoiled, compared in ((200, slice(0, 100)), (-1, slice(-70, -50))):
+            source = case.tensors[0].clone()
+            source[..., spoiled] = torch.nan
+            direct = winograd_kernel(case.problem)(source, *case.tensors[1:])[..., compared]
+            assert direct.isfinite().all()
+            assert (result[..., compared] != direct).float().mean() > 0.5
+
+
+@some_signals
+@pytest.mark.parametrize("pattern", ["outliers", "runs_of_zeros", "wide_range", "masks", "one_hot_rows"])
+@pytest.mark.parametrize("in_weights", [False, True])
+def test_a_signal_keeps_each_error_small_beside_its_own_terms(
+    taps: int, dilation: int, pattern: str, in_weights: bool
+) -> None:
+    for case in signal_passes(taps, dilation):
+        tensors, index = list(case.tensors), in_weights and (1 if case.operator == "convolution" else 2)
+        tensors[index] = hard_operands(case.problem, case.tensors, [getattr(hard_data, pattern)])[index]
+        hard = Case(case.operator, tuple(tensors), case.options)
+        error = winograd_kernel(case.problem)(*tensors) - hard.in_float64()[0]
+        assert (error.abs() <= 1e-5 * hard.in_float64(torch.abs)[0]).all()
+
+
+@some_signals
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_non_finite_value_does_not_spread_along_a_signal(taps: int, dilation: int, value: float) -> None:
+    for case in signal_passes(taps, dilation):
+        case.tensors[0][0, 3, 1::483] = value
+        check(winograd_kernel, case, mixes=True)
+        case.tensors[0].nan_to_num_(0, 0)

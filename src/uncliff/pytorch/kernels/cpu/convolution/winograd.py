@@ -1,4 +1,4 @@
-"""Computes 3x3 convolution by Winograd's method, with a guard that sends hard samples to the direct kernel."""
+"""Computes 3x3 and long 1-D convolutions by Winograd's method. A guard sends hard data to the direct method."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from uncliff.pytorch.tensors import Kernel
 
 _MAX_WEIGHTS = 1 << 22  # Transformed, they take 17 bytes each.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 72
+_FEWEST_SIGNAL_TAPS, _FEWEST_SIGNAL_POSITIONS = 7, 384
+_MAX_SIGNAL_CHANNELS, _MAX_SIGNAL_WEIGHTS, _MAX_SIGNAL_DILATION = 256, 1 << 20, 32
 
 
 def winograd_kernel(problem: Problem) -> Kernel | None:
@@ -47,6 +49,8 @@ def has_enough_channels(layer: Convolution) -> bool:
 
 def repays_its_transforms(layer: Convolution) -> bool:
     """Also checks that a transformed weight serves enough positions."""
+    if layer.rank == 1:
+        return has_enough_channels(layer) and layer.out_size[0] >= _FEWEST_SIGNAL_POSITIONS
     return has_enough_channels(layer) and layer.batch * math.prod(layer.out_size) >= _FEWEST_POSITIONS
 
 
@@ -59,7 +63,29 @@ def _fits(each: PassTensors) -> bool:
     return roomy and layer.batch > 0 and each.weight.elements <= _MAX_WEIGHTS
 
 
+def fits_signal(layer: Convolution) -> bool:
+    """Tells whether the 1-D kernel takes a layer whose rows are contiguous, at any length and batch size."""
+    if layer.rank != 1 or layer.stride != (1,) or layer.groups != 1:
+        return False
+    small = (
+        max(layer.weight.shape[:2]) <= _MAX_SIGNAL_CHANNELS and layer.weight.elements <= _MAX_SIGNAL_WEIGHTS
+    )
+    return small and layer.kernel[0] >= _FEWEST_SIGNAL_TAPS and layer.dilation[0] <= _MAX_SIGNAL_DILATION
+
+
+def _plan_signal(each: PassTensors) -> Compute | None:
+    if (
+        each.direction is Direction.WEIGHT_GRADIENT
+        or each.input.strides[-1] != 1
+        or each.output.strides[-1] != 1
+    ):
+        return None
+    return launch_or_redo(launcher("winograd_signal", each.encode(), CONVOLUTION_TENSORS), each, plan_direct)
+
+
 def plan_winograd(each: PassTensors) -> Compute | None:
+    if fits_signal(each.geometry):
+        return _plan_signal(each)
     if each.direction is Direction.WEIGHT_GRADIENT or not _fits(each):
         return None
     launch, batch = launcher("winograd", each.encode(), CONVOLUTION_TENSORS + 1), each.geometry.batch

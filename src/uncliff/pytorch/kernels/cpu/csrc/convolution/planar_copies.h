@@ -151,18 +151,18 @@ OUTLINE void write_channels(const Channels *to, const Phases *from) { move_chann
 /* Memory to request while the arithmetic goes on: the same span in each of some channels. */
 typedef struct {
     const char *base;
-    i64 channels, channel_bytes, span_bytes, done_bytes;
+    i64 channels, channel_bytes, span_bytes, bursts, done_bytes;
 } Upcoming;
 
 INLINE Upcoming upcoming(Channels channels) {
     const i64 *size = channels.overlap->size, *strides = channels.side->strides,
               bytes = item_bytes(channels.dtype);
     return (Upcoming){element(channels.side->base, channels.dtype, channels.offset), channels.count,
-                      strides[1] * bytes, ((size[0] - 1) * strides[3] + size[1]) * bytes};
+                      strides[1] * bytes, ((size[0] - 1) * strides[3] + size[1]) * bytes, 4};
 }
 
 INLINE void request_some(Upcoming *next) {
-    for (int burst = 0; burst < 4 && next->channels > 0; burst++) {
+    for (int burst = 0; burst < next->bursts && next->channels > 0; burst++) {
         UNROLL
         for (int line = 0; line < 4; line++) PREFETCH_FAR(next->base + next->done_bytes + line * CACHE_LINE);
         next->done_bytes += 4 * CACHE_LINE;
