@@ -29,7 +29,7 @@ from uncliff.pytorch.tensors import Kernel
 _MAX_WEIGHTS = 1 << 22  # Transformed, they take 17 bytes each.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 16, 72
 _FEWEST_SIGNAL_TAPS, _FEWEST_SIGNAL_POSITIONS = 7, 384
-_MAX_SIGNAL_CHANNELS, _MAX_SIGNAL_WEIGHTS, _MAX_SIGNAL_DILATION = 256, 1 << 20, 32
+_MAX_SIGNAL_CHANNELS, _MAX_SIGNAL_WEIGHTS, _MAX_SIGNAL_DILATION = 128, 1 << 20, 32
 
 
 def winograd_kernel(problem: Problem) -> Kernel | None:

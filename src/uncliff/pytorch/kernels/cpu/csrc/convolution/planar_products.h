@@ -18,11 +18,7 @@ INLINE void correlate_chunk(const Correlation *work, i64 at, const int rows, con
     const int held_count = holds_weights ? rows : vectors, other_count = holds_weights ? vectors : rows;
     Vector sums[PLANAR_ROWS][8], held[PLANAR_ROWS];
     UNROLL
-    for (int i = 0; i < rows * vectors; i++) {
-        const int r = i / vectors, v = i % vectors;
-        sums[r][v] = work->biases ? broadcast(work->biases[r * work->bias_stride])
-                                  : load(work->sums + r * work->sums_stride + at + v * LANES);
-    }
+    for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] = broadcast(0);
     for (i64 d = 0; d < work->depth; d++) {
         const float *from = work->source + at + work->offsets[d], *weights = work->filters + d;
         UNROLL
@@ -41,9 +37,11 @@ INLINE void correlate_chunk(const Correlation *work, i64 at, const int rows, con
         }
     }
     UNROLL
-    for (int i = 0; i < rows * vectors; i++)
-        store(work->sums + i / vectors * work->sums_stride + at + i % vectors * LANES,
-              sums[i / vectors][i % vectors]);
+    for (int i = 0; i < rows * vectors; i++) {
+        const int r = i / vectors, v = i % vectors;
+        float *to = work->sums + r * work->sums_stride + at + v * LANES;
+        store(to, add(sums[r][v], work->biases ? broadcast(work->biases[r * work->bias_stride]) : load(to)));
+    }
 }
 
 INLINE void correlate_rows(const Correlation *given, const int rows) {

@@ -62,14 +62,9 @@ INLINE void bound_inputs(float *points, i64 point_step, Square inputs, i64 rows,
     store(points + MIXED_TERMS * point_step, columns > 0 ? squared_magnitude(largest) : broadcast(0));
 }
 
-/* Gives a bit for each lane that passes. The difference of two infinities does not. */
-INLINE unsigned bounded_lanes(Vector own_terms, Vector mixed_terms) {
-    const float allowed = MOST_MIXED_TO_OWN * MAGNITUDE_SCALE * MAGNITUDE_SCALE;
-    const Vector margin = subtract(own_terms, scaled(1 / allowed, square_root(mixed_terms)));
-    return mask_bits(is_at_least(margin, broadcast(0)));
-}
-
 INLINE bool is_bounded(const float *sums, i64 point_step) {
-    return bounded_lanes(load(sums + OWN_TERMS * point_step), load(sums + MIXED_TERMS * point_step)) ==
-           (1u << LANES) - 1;
+    const Vector mixed = square_root(load(sums + MIXED_TERMS * point_step));
+    const Vector needed = scaled(1 / (MOST_MIXED_TO_OWN * MAGNITUDE_SCALE * MAGNITUDE_SCALE), mixed);
+    const Mask fine = is_at_least(load(sums + OWN_TERMS * point_step), needed);
+    return mask_bits(fine) == (1u << LANES) - 1;
 }

@@ -4,8 +4,10 @@
  * the inputs of the next block, so at each of seven points the work is again a convolution: with a quarter of
  * the taps, along a quarter of the positions. Neighbouring blocks lie in a vector's lanes.
  *
- * The guard's two products come first. A tile that fails them, as any NaN or infinity makes it do, is
- * computed directly. */
+ * Two more products guard the rounding, and come first:
+ *   LEAST_TERMS    least tap x inputs that all of a block's outputs meet: at most any one's own terms;
+ *   LARGEST_TERMS  largest tap x largest input, in each group: the scale of the error.
+ * A tile that fails the guard, as any NaN or infinity makes it do, is computed directly. */
 #include "convolution/planar_copies.h"
 #include "convolution/planar_products.h"
 #include "convolution/winograd_guard.h"
@@ -13,6 +15,8 @@
 #define BLOCK 4
 #define WINDOW (2 * BLOCK - 1) /* The inputs of a block and a group, and as many points. */
 #define PAIRS 3
+#define MOST_LARGEST_TO_LEAST 96.0f
+#define MAX_STRETCH 96
 #define TILE_BLOCKS (LANES == 16 ? 192 : 120)
 
 enum { AT_INFINITY = 2 * PAIRS, LEAST_TERMS, LARGEST_TERMS, PLANES };
@@ -22,12 +26,18 @@ static const float ROOTS[PAIRS] = {0.25f, 0.875f, 1.75f};
 
 INLINE float square_of(int pair) { return ROOTS[pair % PAIRS] * ROOTS[pair % PAIRS]; }
 
+/* The floor keeps subnormals out of the transforms, and the scale makes the guard overflow before they do. */
+INLINE Vector raised_magnitude(Vector largest) {
+    const Vector raised = multiply(broadcast(MAGNITUDE_SCALE), maximum(broadcast(LEAST_MAGNITUDE), largest));
+    return choose(is_equal(largest, broadcast(0)), largest, raised);
+}
+
 typedef struct {
     const Layer *layer;
     const Call *call;
     Ending ending;
     Side source, target;
-    i64 taps, groups, dilation, padding, guarded_group, tiles, tile_blocks, plane;
+    i64 taps, groups, dilation, padding, guarded_groups, tiles, tile_blocks, plane;
     /* Filters are [point][target channel][group][source channel], and the direct ones have taps for groups.
      */
     float *filters, *direct_filters, *biases;
@@ -41,15 +51,13 @@ static void transform_filter(const SignalJob *job, i64 channel, const float *tap
     const i64 reads = job->source.channels, point_step = job->target.channels * job->filter_stride;
     for (i64 at = 0; at < reads; at += LANES) {
         float *to = job->filters + channel * job->filter_stride + at;
-        Vector least = broadcast(FLT_MAX), largest = broadcast(0), spoiled = broadcast(0);
+        Vector largest = broadcast(0), spoiled = broadcast(0);
         for (i64 group = 0; group < job->groups; group++) {
             Vector v[BLOCK];
             for (i64 i = 0, tap = group * BLOCK; i < BLOCK; i++, tap++) {
                 v[i] =
                     tap < job->taps ? load_some(taps + tap * reads + at, FLOAT32, reads - at) : broadcast(0);
                 largest = maximum(largest, absolute(v[i])), spoiled = plus_scaled(spoiled, 0, v[i]);
-                if (group >= job->guarded_group && tap < job->guarded_group * BLOCK + WINDOW)
-                    least = minimum(least, absolute(v[i]));
             }
             UNROLL
             for (int pair = 0; pair < PAIRS; pair++) {
@@ -64,8 +72,13 @@ static void transform_filter(const SignalJob *job, i64 channel, const float *tap
             }
             store_some(to + AT_INFINITY * point_step + group * reads, FLOAT32, reads - at, v[3]);
         }
-        store(to + LEAST_TERMS * point_step, minimum(least, scaled(MOST_CREDIT, largest)));
-        store(to + LARGEST_TERMS * point_step, add(squared_magnitude(largest), spoiled));
+        for (i64 group = 0; group < job->guarded_groups; group++) {
+            Vector least = scaled(MOST_CREDIT, largest);
+            for (i64 tap = group * BLOCK; tap < group * BLOCK + WINDOW; tap++)
+                least = minimum(least, absolute(load_some(taps + tap * reads + at, FLOAT32, reads - at)));
+            store_some(to + LEAST_TERMS * point_step + group * reads, FLOAT32, reads - at, least);
+        }
+        store(to + LARGEST_TERMS * point_step, add(raised_magnitude(largest), spoiled));
     }
 }
 
@@ -180,29 +193,37 @@ static void transform_inputs(const SignalJob *job, const SignalTile *tile, i64 c
                       plus_scaled(plus_scaled(plus_scaled(v[6], -sum, v[4]), product, v[2]), -square_of(pair),
                                   even));
         }
-        /* The four inputs that all of the block's outputs meet. With `any`, that leaves out no NaN. */
+        /* `any` and `common` together depend on every input, so no NaN is lost. */
         store(points + LEAST_TERMS * step + at, common);
         store(points + LARGEST_TERMS * step + at,
-              plus_scaled(squared_magnitude(largest), 0, add(any, common)));
+              plus_scaled(raised_magnitude(largest), 0, add(any, common)));
     }
 }
 
-/* Leaves in each block the squared magnitudes that it meets through all the groups. */
+/* Leaves in each block the sum of the magnitudes that it meets through all the groups. */
 static void add_up_groups(const SignalJob *job, const SignalTile *tile) {
-    float *squares = tile->points + LARGEST_TERMS * job->source.channels * job->plane;
-    for (i64 channel = 0; channel < job->source.channels; channel++, squares += job->plane) {
+    float *magnitudes = tile->points + LARGEST_TERMS * job->source.channels * job->plane;
+    for (i64 channel = 0; channel < job->source.channels; channel++, magnitudes += job->plane) {
         for (i64 at = 0; at < tile->blocks; at += LANES) {
-            Vector sum = load(squares + at);
+            Vector sum = load(magnitudes + at);
             for (i64 group = 1; group < job->groups; group++)
-                sum = add(sum, load(squares + at + group * job->dilation));
-            store(squares + at, sum);
+                sum = add(sum, load(magnitudes + at + group * job->dilation));
+            store(magnitudes + at, sum);
         }
     }
 }
 
+/* The transform back magnifies the rounding of these sums, so they are taken in short stretches. */
 static void correlate_channels(const SignalJob *job, Correlation work) {
+    const i64 stretch = ceil_divide(work.depth, ceil_divide(work.depth, MAX_STRETCH));
     for (i64 left = job->target.channels, rows; left > 0; left -= rows) {
-        correlate(&work, rows = rows_in_block(left));
+        rows = rows_in_block(left);
+        Correlation part = work;
+        for (i64 done = 0; done < work.depth; done += stretch, part.biases = NULL) {
+            part.filters = work.filters + done, part.offsets = work.offsets + done;
+            part.depth = lesser(stretch, work.depth - done);
+            correlate(&part, rows);
+        }
         work.filters += rows * work.filter_stride, work.biases += rows * work.bias_stride;
         work.sums += rows * work.sums_stride;
     }
@@ -212,9 +233,9 @@ static void multiply_plane(const SignalJob *job, const SignalTile *tile, i64 poi
     static const float zero;
     const i64 reads = job->source.channels, writes = job->target.channels;
     /* At infinity a group is its last tap, which an incomplete one lacks. */
-    const i64 groups = point < AT_INFINITY ? job->groups : point == AT_INFINITY ? job->taps / BLOCK : 1;
-    const i64 shift = point == LEAST_TERMS ? job->guarded_group * job->dilation : 0;
-    correlate_channels(job, (Correlation){.source = tile->points + point * reads * job->plane + shift,
+    const i64 last_counts[] = {job->taps / BLOCK, job->guarded_groups, 1};
+    const i64 groups = point < AT_INFINITY ? job->groups : last_counts[point - AT_INFINITY];
+    correlate_channels(job, (Correlation){.source = tile->points + point * reads * job->plane,
                                           .filters = job->filters + point * writes * job->filter_stride,
                                           .biases = &zero,
                                           .offsets = job->offsets,
@@ -229,11 +250,14 @@ static void multiply_plane(const SignalJob *job, const SignalTile *tile, i64 poi
 
 static bool passes_guard(const SignalJob *job, const SignalTile *tile) {
     const i64 step = job->target.channels * job->plane;
+    const float share = 1 / (MOST_LARGEST_TO_LEAST * MAGNITUDE_SCALE * MAGNITUDE_SCALE);
     const float *own = tile->sums + LEAST_TERMS * step;
     for (const float *end = own + step; own < end; own += job->plane) {
         for (i64 at = 0; at < tile->blocks; at += LANES) {
             const unsigned wanted = (1u << lesser(LANES, tile->blocks - at)) - 1;
-            if (~bounded_lanes(load(own + at), load(own + step + at)) & wanted) return false;
+            /* The difference of two infinities fails. */
+            const Vector margin = plus_scaled(load(own + at), -share, load(own + step + at));
+            if (~mask_bits(is_at_least(margin, broadcast(0))) & wanted) return false;
         }
     }
     return true;
@@ -330,8 +354,7 @@ KERNEL(winograd_signal)(const Layer *layer, const Call *call) {
     if (!layer->batch || !length) return 0;
     job.groups = ceil_divide(job.taps, BLOCK);
     job.padding = backward ? (job.taps - 1) * dilation - layer->padding[WIDTH] : layer->padding[WIDTH];
-    /* The guard counts inputs that are not padding even for the first and last outputs. */
-    job.guarded_group = lesser(greater(job.padding / dilation - (BLOCK - 1), 0), job.taps - WINDOW) / BLOCK;
+    job.guarded_groups = (job.taps - WINDOW) / BLOCK + 1;
     const i64 threads = threads_for((double)layer->batch * length * reads * writes * job.taps, call);
     const i64 columns = ceil_divide(length, BLOCK * dilation),
               most_columns = greater(TILE_BLOCKS / dilation, 1);
