@@ -89,6 +89,13 @@ def changes_an_input(q, k, v):
     return scores.softmax(-1) @ v + q
 
 
+def changes_several_inputs(q, k, v):
+    copies = [q + 1, k.__add__(1)]
+    scores = copies[0] @ copies[1].mT
+    torch._foreach_mul_(copies, 2)
+    return scores.softmax(-1) @ v + copies[0] + k
+
+
 def draws_in_between(q, k, v):
     return F.dropout((q @ k.mT).softmax(-1), 0.5) @ F.dropout(v, 0.5)
 
@@ -101,6 +108,7 @@ def accumulates_in_the_mask(q, k, v):
 NEAR_MISSES = [
     returns_weights,
     changes_an_input,
+    changes_several_inputs,
     draws_in_between,
     accumulates_in_the_mask,
     lambda q, k, v: (q @ k.mT).softmax(-2) @ v,

@@ -13,7 +13,7 @@ from uncliff.pytorch.regions.fusion.tails import aten
 def dropout(node: Node) -> None:
     require(node.target in (aten.native_dropout.default, aten.bernoulli.p) and len(node.args) > 1)
     input, rate = node.args[:2]
-    require(isinstance(rate, float) and 0 < rate < 1 and not node.kwargs and not node.meta.get("recompute"))
+    require(isinstance(rate, float) and 0 < rate < 1 and not node.kwargs)
     assert isinstance(rate, float)
     serial = len(node.graph.find_nodes(op="call_function", target=DROPOUT_MASK, sort=False))
     if node.target is aten.bernoulli.p:

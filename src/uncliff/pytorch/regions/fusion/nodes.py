@@ -35,7 +35,14 @@ _IN_PLACE = {
 _CHANGES_SHAPE = re.compile(
     r"(t|transpose|swap\w+|(un)?squeeze|resize(_as)?|set|as_strided|detach|requires_grad)_"
 )
-_HIDDEN_WRITERS = {"setitem", "batch_norm", "instance_norm", "embedding", "embedding_bag"}
+_HIDDEN_WRITERS = {
+    "setitem",
+    "batch_norm",
+    "instance_norm",
+    "embedding",
+    "embedding_bag",
+    "autograd_function_apply",
+}
 _QUERIES = {"size", "dim", "numel", "stride", "shape", "dtype", "device", "sym_size", "_log_api_usage_once"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -223,12 +230,16 @@ def only_user(node: Node) -> Node | None:
 
 
 def _writes_in_place(node: Node) -> bool:
+    """Tells whether a node returns its own source, with other values."""
+    given = value(source(node)) if node.op.startswith("call") else None
+    if not isinstance(given, Tensor) or value(node) is not given:
+        return False
+    return _is_spelled_in_place(node) or not keeps_values(node)
+
+
+def _is_spelled_in_place(node: Node) -> bool:
     spelling = _spelling(node)
-    if node.target in _IN_PLACE or (spelling.endswith("_") and spelling not in ("and_", "or_", "not_")):
-        return isinstance(value(node), Tensor)
-    # A function such as `relu`, with `inplace=True`.
-    returns_source = node.op == "call_function" and node.args and value(node) is value(node.args[0])
-    return bool(returns_source) and isinstance(value(node), Tensor) and not keeps_values(node)
+    return node.target in _IN_PLACE or (spelling.endswith("_") and spelling not in ("and_", "or_"))
 
 
 def _may_have_effects(node: Node) -> bool:
@@ -238,7 +249,7 @@ def _may_have_effects(node: Node) -> bool:
         return False
     if not spelling or spelling in _HIDDEN_WRITERS or value(node) is None or "out" in node.kwargs:
         return not node.meta.get("fused")
-    return _writes_in_place(node)
+    return _is_spelled_in_place(node) or _writes_in_place(node)
 
 
 def prepare(graph: Graph) -> bool:
@@ -256,11 +267,7 @@ def prepare(graph: Graph) -> bool:
         if (is_query or is_unused_result) and not node.users:
             graph.erase_node(node)
     for node in graph.nodes:
-        if (
-            _writes_in_place(node)
-            and isinstance(changed := source(node), Node)
-            and changed.op != "placeholder"
-        ):
+        if _writes_in_place(node) and (changed := source(node)).op != "placeholder":
             for user in [each for each in changed.users if each > node]:
                 user.replace_input_with(changed, node)
     return True
@@ -311,7 +318,7 @@ def replace(root: Node, hidden: Iterable[Node], function: Callable[..., Tensor],
     # The inputs are now read later, and what was written in place is not written.
     require(not any(_may_have_effects(node) for node in between(inner[0].prev, root) if node not in private))
     storages = {id(value(each).untyped_storage()) for each in inputs if isinstance(value(each), Tensor)}
-    for node in filter(_writes_in_place, private):
+    for node in filter(_may_have_effects, private):
         require(source(node) in private and id(value(node).untyped_storage()) not in storages)
 
     with root.graph.inserting_before(root):

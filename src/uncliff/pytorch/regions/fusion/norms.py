@@ -55,7 +55,7 @@ def batch_norm_backward(node: Node) -> None:
     require(node.target is aten.native_batch_norm_backward.default and node.args[7] is True)
     gradient, input, weight, *running, mean, inverse = map(tails.undetached, node.args[:7])
     _require_planes(input, [weight, *running, mean, inverse])
-    require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))
+    require(tensor(gradient).dtype == tensor(input).dtype)
     slope, other, bias = PLAIN, None, None
     found = tails.slope_of(gradient)
     if (
@@ -131,7 +131,7 @@ def frozen_batch_norm(node: Node) -> None:
 def group_norm(node: Node) -> None:
     require(node.target is aten.native_group_norm.default)
     input, weight, bias, *_, groups, epsilon = node.args
-    require(isinstance(groups, int) and isinstance(epsilon, int | float) and not node.meta.get("recompute"))
+    require(isinstance(groups, int) and isinstance(epsilon, int | float))
     _require_parameters(input, [weight, bias])
     results, channels_last = _results(node), _is_channels_last(input)
     require(tails.lie_alike(results[0], input))
@@ -146,7 +146,7 @@ def group_norm_backward(node: Node) -> None:
     gradient, input, mean, inverse, weight = map(tails.undetached, node.args[:5])
     _require_parameters(input, [mean, inverse, weight])
     results, channels_last = tails.results_of(node), _is_channels_last(input)
-    require(tensor(gradient).dtype == tensor(input).dtype and not node.meta.get("recompute"))
+    require(tensor(gradient).dtype == tensor(input).dtype)
     insert = tails.inserter(node)
     gradient = tails.conformed(gradient, input, insert)
     fused = insert(norms.GROUP_NORM_BACKWARD, gradient, input, mean, inverse, weight, channels_last)
@@ -179,7 +179,7 @@ def _require_parameters(input: Any, parameters: Sequence[Any]) -> None:
 
 def _results(node: Node) -> dict[int, Node]:
     results = tails.results_of(node)
-    require(0 in results and len(results) == len(node.users) and not node.meta.get("recompute"))
+    require(0 in results and len(results) == len(node.users))
     return results
 
 

@@ -92,9 +92,7 @@ def lie_alike(first: Any, second: Any) -> bool:
 
 
 def in_one_pass(first: Node, second: Node) -> bool:
-    """Tells whether two nodes are in the same pass, and neither is computed again for a checkpoint."""
-    tags = [each.meta.get("partitioner_tag") for each in (first, second)]
-    return tags[0] == tags[1] and not first.meta.get("recompute") and not second.meta.get("recompute")
+    return first.meta.get("partitioner_tag") == second.meta.get("partitioner_tag")
 
 
 def undetached(node: Any) -> Any:
