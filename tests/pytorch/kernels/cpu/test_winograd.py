@@ -9,7 +9,16 @@ from tests.pytorch.kernels.cpu import problems
 from tests.pytorch.kernels.cpu.problems import Case, check
 from uncliff.operators.problem import WEIGHT_GRADIENT
 from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.convolution.dense import plan_direct
+from uncliff.pytorch.kernels.cpu.convolution.layer import (
+    Compute,
+    PassTensors,
+    convolution_kernel,
+    launch_or_redo,
+)
 from uncliff.pytorch.kernels.cpu.convolution.winograd import winograd_kernel
+from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
+from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.racing.operands import hard_operands
 from uncliff.pytorch.tensors import as_tuple
 from uncliff.race import hard_data
@@ -53,6 +62,22 @@ def test_a_non_finite_value_does_not_spread_to_its_patch(value: float) -> None:
 def test_random_signals(instruction_set: str) -> None:
     for case in problems.signal_cases(library.INSTRUCTION_SETS.index(instruction_set), layers=30):
         check(winograd_kernel, case, mixes=True)
+
+
+@pytest.mark.parametrize(
+    ("taps", "length", "kernel"), [(7, 500, "winograd_signal"), (7, 90, "planar"), (5, 500, "planar")]
+)
+def test_a_native_program_gets_the_kernel_that_suits_its_length(taps: int, length: int, kernel: str) -> None:
+    layer = {"batch": 1, "channels": (16, 16), "groups": 1, "size": (length,), "layout": "contiguous"}
+    case = problems.convolution_cases(random.Random(0), kernel=(taps,), **layer)[0]
+
+    def result_of(name: str) -> torch.Tensor:
+        def plan(each: PassTensors) -> Compute:
+            return launch_or_redo(launcher(name, each.encode(), CONVOLUTION_TENSORS), each, plan_direct)
+
+        return convolution_kernel(case.problem, plan)(*case.tensors)
+
+    assert torch.equal(result_of("signal"), result_of(kernel))
 
 
 def signal_passes(taps: int, dilation: int) -> list[Case]:

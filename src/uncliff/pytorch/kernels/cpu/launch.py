@@ -29,7 +29,16 @@ _ALIGNMENT = 64
 # Fresh pages cost more than a small kernel does, so a workspace is kept unless it is unusually large.
 _KEPT_BYTES = 16 << 20
 _KEPT_BYTES_PER_THREAD = 4 << 20
-_PLAIN_KERNELS = {"multiply", "planar", "depthwise", "rowwise", "batch_norm", "waves", "finite"}
+_PLAIN_KERNELS = {
+    "multiply",
+    "planar",
+    "winograd_signal",
+    "depthwise",
+    "rowwise",
+    "batch_norm",
+    "waves",
+    "finite",
+}
 # What a recorded kernel may do with tensors. None of it depends on their values, or on where they lie.
 _QUESTIONS = {"shape", "size", "stride", "dim", "ndim", "numel", "__len__", "element_size", "is_contiguous"}
 _QUESTIONS |= {"dtype", "device", "is_cpu", "is_neg"}

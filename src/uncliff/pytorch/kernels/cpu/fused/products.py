@@ -97,7 +97,7 @@ def _plan_signal(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments:
     }
     strides = {"input_strides": in_strides, "weight_strides": weight.stride(), "output_strides": out_strides}
     fields |= {name: (*each[:2], 0, 0, each[2]) for name, each in strides.items()}
-    return Launch("planar", "Layer", fields, (source, 1, target, 2, 11, None, 10))
+    return Launch("signal", "Layer", fields, (source, 1, target, 2, 11, None, 10))
 
 
 # The arguments of `torch.convolution`, the result's order of axes, and a float32 factor for each output channel.
