@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from uncliff.pytorch.regions.reference import Reference, with_every_gradient
-from uncliff.pytorch.regions.strategy import Boxed, Declined, Strategy
+from uncliff.pytorch.regions.reference import Reference, copy_of, with_every_gradient
+from uncliff.pytorch.regions.strategy import Boxed, Build, Declined, Strategy
 from uncliff.pytorch.tensors import kind_of_tensor
 
 _SETTINGS = {
@@ -20,6 +21,7 @@ _SETTINGS = {
     "enable_autograd_cache": False,
 }
 _OWN_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")  # Of AOTAutograd's kinds of output.
+_ENCODER_LAYER, _KEY_PADDING = "_transformer_encoder_layer_fwd", 1  # The second is a type of mask.
 
 
 def lower(
@@ -28,6 +30,7 @@ def lower(
     """Returns a function that takes the graph's inputs and that autograd can follow, and stock's like it."""
     from torch._functorch import config, partitioners
     from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._inductor import config as inductor_config
 
     from uncliff.pytorch.regions import fusion
 
@@ -35,8 +38,8 @@ def lower(
     reference = Reference(graph, example_inputs)
     plain: list[Boxed] = []
 
-    def build(aten: GraphModule, inputs: Sequence[Any]) -> Any:
-        built = strategy.build(aten, inputs)
+    def build(aten: GraphModule, inputs: Sequence[Any], make: Build = strategy.build) -> Any:
+        built = make(aten, inputs)
 
         def boxed(arguments: list[Any]) -> Sequence[Any]:
             return built(arguments)
@@ -47,6 +50,9 @@ def lower(
     def build_forward(aten: GraphModule, inputs: Sequence[Any]) -> Any:
         _note_effects(reference, trains=True)
         return build(aten, inputs)
+
+    def build_backward(aten: GraphModule, inputs: Sequence[Any]) -> Any:
+        return build(aten, inputs, functools.partial(_for_any_gradient, strategy.build))
 
     def build_inference(aten: GraphModule, inputs: Sequence[Any]) -> Any:
         is_plain = _note_effects(reference, trains=False)
@@ -63,15 +69,20 @@ def lower(
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         recomputing = partitioners.min_cut_rematerialization_partition
         split = recomputing if strategy.recomputes else partitioners.default_partition
-        return split(fused(joint), inputs, **options)
+        draws = sum(map(_draws, fused(joint).graph.nodes))
+        passes = split(joint, inputs, **options)
+        if sum(_draws(node) for each in passes for node in each.graph.nodes) < draws:
+            raise Declined("it draws random numbers that it does not use")
+        return passes
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-    with config.patch(settings), torch.fx.traceback.preserve_node_meta():
+    keeping_unused_draws = inductor_config.patch(fallback_random=True)
+    with config.patch(settings), keeping_unused_draws, torch.fx.traceback.preserve_node_meta():
         compiled = aot_module_simplified(
             fusion.before_autograd(graph) if strategy.fuses else graph,
             example_inputs,
             fw_compiler=build_forward,  # type: ignore[arg-type]
-            bw_compiler=build,  # type: ignore[arg-type]
+            bw_compiler=build_backward,  # type: ignore[arg-type]
             inference_compiler=build_inference,  # type: ignore[arg-type]
             partition_fn=partition,
         )
@@ -81,13 +92,51 @@ def lower(
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
 
 
+def _for_any_gradient(build: Build, aten: GraphModule, inputs: Sequence[Any]) -> Boxed:
+    """Builds a backward graph, whose gradients no guard has seen, and whose caller may have switched autocast on.
+
+    A gradient may be batched, or lazily zero or negated. Its memory then does not hold its values.
+    """
+    placeholders = aten.graph.find_nodes(op="placeholder")
+    places = [place for place, node in enumerate(placeholders) if node.name.startswith("tangents")]
+    operators = copy_of(aten)
+    built = build(aten, inputs)
+
+    def run(arguments: list[Any]) -> Sequence[Any]:
+        with torch._C._DisableAutocast():
+            if all(_is_in_memory(arguments[place]) for place in places):
+                return built(arguments)
+            outputs: Sequence[Any] = torch.fx.Interpreter(operators).run(*arguments)
+            return outputs
+
+    return run
+
+
+def _is_in_memory(gradient: Any) -> bool:
+    if not isinstance(gradient, Tensor):
+        return True
+    return torch._C._has_storage(gradient) and not (gradient.is_neg() or gradient._is_zerotensor())
+
+
+def decline_nested_tensors(graph: GraphModule, module: nn.Module) -> None:
+    """Declines an `nn.TransformerEncoder` that would skip the padding. It takes another path while it is traced."""
+    is_padded = any(
+        getattr(node.target, "__name__", "") == _ENCODER_LAYER and node.args[-1] == _KEY_PADDING
+        for node in graph.graph.nodes
+    )
+    if is_padded and any(getattr(each, "use_nested_tensor", False) for each in nn.Module.modules(module)):
+        raise Declined("it uses nested tensors")
+
+
 def _decline_what_would_show(graph: GraphModule, example_inputs: Sequence[Any]) -> None:
     for each in example_inputs:
         if isinstance(each, Tensor) and (type(each) not in (Tensor, nn.Parameter) or kind_of_tensor(each)):
             raise Declined("one of its tensors is not a plain array")
     for node in graph.graph.nodes:
         name = getattr(node.target, "__name__", "")
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and name != "autograd_function_apply":
+        if name == "autograd_function_apply":  # Its trace gives wrong gradients of gradients, and no error.
+            raise Declined("it has a backward pass of its own")
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise Declined(f"it uses {name}")
     # All outputs come from one node of autograd's, so no gradient would flow from one of them to another.
     outputs = {each for each in graph.graph.output_node().all_input_nodes if _has_history(each)}

@@ -88,6 +88,7 @@ def runner_for(region: Region, on_traced: Callable[[float], None], *, on_trial: 
         STRATEGIES[region.strategy],
         dynamic=region.dynamic,
         axes=region.axes,
+        checks=not on_trial,  # A trial makes its own checks.
         most_seconds=factor * region.compile_seconds + least,
         on_traced=on_traced,
     )

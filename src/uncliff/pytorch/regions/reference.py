@@ -17,14 +17,19 @@ from uncliff.errors import tolerate
 RandomState = list[tuple[torch.Generator, Tensor]]
 
 
+def copy_of(graph: GraphModule) -> GraphModule:
+    """Copies a graph's nodes, without their fake tensors."""
+    nodes = copy.deepcopy(graph.graph)
+    for node in nodes.nodes:
+        node.meta = {}
+    return GraphModule(graph, nodes)
+
+
 class Reference:
     """Runs Dynamo's graph as stock would, and leaves its inputs as they are."""
 
     def __init__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> None:
-        nodes = copy.deepcopy(graph.graph)
-        for node in nodes.nodes:
-            node.meta = {}
-        self._graph = GraphModule(graph, nodes)
+        self._graph = copy_of(graph)
         self.input_count = len(example_inputs)
         self._devices = {each.device for each in example_inputs if isinstance(each, Tensor)}
         kinds = {"cpu", *(each.type for each in self._devices)}
@@ -51,6 +56,18 @@ class Reference:
             copies[place] = copies[place].clone()
         return copies
 
+    def writes_to_shared_memory(self, inputs: Sequence[Any]) -> bool:
+        """Tells whether an input that the graph writes to overlaps another, which would not see the write."""
+        tensors = [each for each in inputs if isinstance(each, Tensor)]
+        storages = [*map(torch._C._storage_address, tensors)]
+        for written in (inputs[place] for place in self.written):
+            if storages.count(storage := torch._C._storage_address(written)) > 1:
+                sharing = (each for each, its in zip(tensors, storages, strict=True) if its == storage)
+                first, last = _span(written)
+                if sum(first <= end and start <= last for start, end in map(_span, sharing)) > 1:
+                    return True
+        return False
+
     def random_state(self) -> RandomState:
         if not self.draws:
             return []
@@ -69,6 +86,12 @@ class Reference:
             yield
         finally:
             restore(now)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Gives the addresses of a tensor's first and last bytes."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.itemsize - 1
 
 
 def restore(state: RandomState) -> None:
@@ -122,7 +145,7 @@ def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> C
         places = [
             place for place, each in enumerate(inputs) if isinstance(each, Tensor) and each.requires_grad
         ]
-        versions = [inputs[place]._version for place in places]
+        versions = _versions(inputs)
 
         def replace(gradients: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> Any:
             used = {
@@ -130,10 +153,14 @@ def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> C
             }
             replaced = None
             if torch.is_grad_enabled() or len(used) < len(numbers):
-                if versions != [inputs[place]._version for place in places]:
+                is_stale = versions != _versions(inputs)
+                if is_stale and torch.is_grad_enabled():
                     raise RuntimeError(_MODIFIED)
                 found = _gradients(reference, inputs, places, state, used)
                 replaced = _in_order_of_edges([inputs[place] for place in places], found, gradients)
+                if is_stale:  # The repeated pass then only tells which gradients are None.
+                    pairs = zip(gradients, replaced, strict=True)
+                    replaced = tuple(None if stocks is None else own for own, stocks in pairs)
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 inputs.clear()
             return replaced
@@ -145,6 +172,10 @@ def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> C
 
 
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+def _versions(inputs: Sequence[Any]) -> list[int]:
+    return [each._version for each in inputs if isinstance(each, Tensor) and not each.is_inference()]
 
 
 def _gradients(
@@ -175,5 +206,5 @@ def _in_order_of_edges(
     }
     edges = torch._C._current_autograd_node().next_functions
     return tuple(
-        None if own is None else by_edge.get(edge) for edge, own in zip(edges, gradients, strict=True)
+        None if own is None else by_edge.get(edge, own) for edge, own in zip(edges, gradients, strict=True)
     )

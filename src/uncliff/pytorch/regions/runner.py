@@ -13,6 +13,7 @@ from torch import nn
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.regions.calls import CallKind, has_inner_hooks
+from uncliff.pytorch.regions.checks import compare_with_stock
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 from uncliff.pytorch.regions.tracing import Forward, Frame, GraphFailed, Trace, Tracer, symbolic_sources
 
@@ -24,6 +25,7 @@ class Runner:
     """Traces calls as they come, and keeps the traces.
 
     With `dynamic`, the arguments' sizes are symbolic from the first trace on: those of `axes`, or else all.
+    With `checks`, each trace is compared with stock on its first call's inputs, and dropped if it differs.
     `on_traced` is given the seconds of each attempt. Tracing ends when they add up to about `most_seconds`.
     """
 
@@ -33,10 +35,12 @@ class Runner:
         *,
         dynamic: bool = False,
         axes: Sequence[str] | None = None,
+        checks: bool = False,
         most_seconds: float = float("inf"),
         on_traced: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self.strategy, self._symbolic = strategy, symbolic_sources(dynamic, axes)
+        self._checks = checks
         self._tracers: dict[CallKind, Tracer] = {}
         self._most_seconds, self._on_traced = most_seconds, on_traced
         self._traces: dict[CallKind, list[Trace]] = {}
@@ -66,6 +70,9 @@ class Runner:
             self._attempts[kind] += 1
             tracer = self._tracers.setdefault(kind, Tracer(self.strategy, self._symbolic))
             made = tracer.trace(forward, module, args, kwargs, self._most_seconds)
+            frame = made.bind(module, args, kwargs)
+            if self._checks and frame and (found := compare_with_stock(made, frame)) and not found.passed:
+                raise Declined("its results differ from stock's")
             self._traces[kind] = [*earlier, made]
             self.traces += 1
         except Exception as error:
@@ -79,7 +86,6 @@ class Runner:
             _tracing.release()
             self.seconds_tracing += (seconds := time.perf_counter() - started)
             self._on_traced(seconds)
-        frame = made.bind(module, args, kwargs)
         return (made, frame) if frame else None
 
     def run(self, kind: CallKind, found: Trace, frame: Frame) -> Any:

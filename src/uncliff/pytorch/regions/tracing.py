@@ -26,7 +26,7 @@ from torch import nn
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions
-from uncliff.pytorch.regions.lowering import lower
+from uncliff.pytorch.regions.lowering import decline_nested_tensors, lower
 from uncliff.pytorch.regions.reference import Reference, restore, with_stocks_layouts
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 
@@ -108,6 +108,8 @@ def _failing_cleanly(compiled: Callable[..., Any], reference: Reference) -> Call
     def run(*inputs: Any) -> Any:
         state = reference.random_state() if reference.draws else []
         try:
+            if reference.written and reference.writes_to_shared_memory(inputs):
+                raise Declined("it writes to tensors that share memory")
             return compiled(*inputs)
         except Exception as error:
             raise_if_interruption(error)
@@ -159,6 +161,7 @@ class Tracer:
                 raise Declined("it calls no operator")
             if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
                 raise Declined("it draws from Python's random numbers")
+            decline_nested_tensors(graph.graph_module, module)
             context = TracingContext(graph.fake_mode)
             context.tensor_to_context = graph.tensor_to_context
             with tracing(context):

@@ -36,6 +36,7 @@ class _Operand(NamedTuple):
     node: Any
     axes: Sequence[int]
     squeezed: int | None = None  # An axis of size one, which goes first.
+    is_copied: bool = False
 
     @property
     def shape(self) -> list[Any]:
@@ -45,6 +46,7 @@ class _Operand(NamedTuple):
     def read(self, dtype: torch.dtype) -> Tensor:
         """Applies this to the tensor that has taken the node's place."""
         given: Tensor = self.node if self.squeezed is None else self.node.squeeze(self.squeezed)
+        given = given.clone() if self.is_copied else given
         return (given if list(self.axes) == sorted(self.axes) else given.permute(*self.axes)).to(dtype)
 
 
@@ -85,7 +87,7 @@ def spelled_out(root: Node) -> None:
     operands = _operands(given, dtype, exact=tensor(scores).dtype != dtype)
     require(equal(operands[0].shape[:-1], tensor(scores).shape[:-1]))
     order = [mixing.axes[axis] for axis in _best_order(root)]
-    nodes.replace(root, [scores], _attend, operands, masks, dropout, dtype, order, mixing.axes)
+    _replace(root, [scores], _attend, operands, masks, dropout, dtype, order, mixing.axes)
 
 
 def whole(root: Node) -> None:
@@ -100,7 +102,20 @@ def whole(root: Node) -> None:
     require(isinstance(causal, bool) and (mask is None or not causal))
     require(mask is None or not tensor(mask, (torch.bool, *DTYPES)).requires_grad)
     arguments = operands, mask, dropout, causal, nodes.number(scale), dtype, _best_order(root)
-    nodes.replace(root, (), _attend_whole, *arguments)
+    _replace(root, (), _attend_whole, *arguments)
+
+
+def _replace(root: Node, hidden: Sequence[Node], function: Any, operands: Any, *arguments: Any) -> None:
+    """Replaces attention. Our kernel saves its operands and its result for the backward pass, where stock may
+    save copies, so it gets copies of those that the script can write to."""
+    trains = tensor(root).requires_grad
+    operands = [each._replace(is_copied=trains and nodes.is_borrowed(each.node)) for each in operands]
+    fused = nodes.replace(root, hidden, function, operands, *arguments)
+    if trains and nodes.is_handed_out(fused):
+        with fused.graph.inserting_after(fused):
+            copy = fused.graph.call_method("clone", (fused,))
+        copy.meta = fused.meta.copy()
+        fused.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _product(node: Any) -> _Product:

@@ -229,6 +229,24 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def is_borrowed(node: Node) -> bool:
+    """Tells whether a tensor lies in the memory of one of the graph's inputs."""
+    given = map(value, node.graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, Tensor) and torch._C._is_alias_of(each, value(node)) for each in given)
+
+
+def is_handed_out(node: Node) -> bool:
+    """Tells whether a tensor may reach the graph's outputs with no copy, in whatever layout it is given."""
+
+    def may_be_view(user: Node) -> bool:
+        made, given = value(user), value(node)
+        if not isinstance(made, Tensor) or not isinstance(given, Tensor):
+            return isinstance(made, tuple | list) or name(user) == "getitem"
+        return name(user) in ("contiguous", "reshape") or torch._C._is_alias_of(made, given)
+
+    return any(user.op == "output" or (may_be_view(user) and is_handed_out(user)) for user in node.users)
+
+
 def _writes_in_place(node: Node) -> bool:
     """Tells whether a node returns its own source, with other values."""
     given = value(source(node)) if node.op.startswith("call") else None

@@ -104,6 +104,13 @@ class _Attention(torch.autograd.Function):
         )
 
 
+def _copied(mask: Tensor | None) -> Tensor | None:
+    """Copies a mask, with the axes that were expanded shrunk to one."""
+    if mask is None:
+        return None
+    return mask[tuple(slice(1 if type(each) is int and not each else None) for each in mask.stride())].clone()
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -119,6 +126,10 @@ def attend(
     if missing:
         query, key, value = (each[(None,) * missing] for each in (query, key, value))
     scores = (*query.shape[:3], key.shape[2])
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value)):
+        # A script may write to a mask that stock would not have saved for the backward pass.
+        addend = _copied(addend) if options.spelled_out or dropout else addend
+        flags = flags if options.spelled_out else _copied(flags)
     addend, flags = (None if each is None else each.detach().expand(scores) for each in (addend, flags))
     kept = None
     if dropout:

@@ -1,0 +1,135 @@
+"""A script does what the trace did not see, and gets stock's results from a replayed region."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.pytorch.kernels.cpu.conftest import native_kernels  # noqa: F401
+from tests.pytorch.regions.test_modules import both_ways
+from uncliff.model.plan import Region
+from uncliff.pytorch.regions import modules
+from uncliff.pytorch.regions.strategy import STRATEGIES, Strategy
+
+pytestmark = pytest.mark.skipif(not modules.is_supported(), reason="regions need a newer PyTorch")
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def replayed(function, script):
+    return both_ways(Calling, lambda: script(Calling(function)), STRATEGIES["replay"])
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def test_gradients_whose_memory_does_not_hold_their_values():
+    def script(model):
+        x, given = leaf(4, 8), torch.randn(3, 4, 8)
+        return (
+            torch.autograd.grad(model(x).sgn().sum(), x)[0] + 0,
+            torch.autograd.grad(model(x), x, given, is_grads_batched=True)[0].contiguous(),
+            torch.autograd.grad(model(x), x, torch._neg_view(given[0])),
+        )
+
+    assert replayed(lambda x: (x * 3).tanh(), script).served == 3
+
+
+def test_a_backward_pass_under_an_autocast_that_the_forward_pass_did_not_have():
+    x, weight = leaf(4, 8), leaf(8, 8)
+    with modules.running(Calling, STRATEGIES["replay"]):
+        y = Calling(lambda x, weight: torch.addmm(x, x.sin(), weight, alpha=2).cos() @ weight)(x, weight)
+    expected = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
+def test_a_write_reaches_an_argument_that_only_later_calls_share_memory_with():
+    def script(model):
+        x = torch.randn(8)
+        return model(torch.randn(4), torch.randn(4)), model(x[:4], x[4:]), model(x[:4], x[2:6]), x
+
+    assert "share memory" in replayed(lambda a, b: (a.add_(1), b * 2)[1], script).why_declined
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_random_numbers_that_nothing_uses_are_drawn(trains):
+    replayed(
+        lambda x: (torch.rand(()), F.dropout(x), x.sin())[-1],
+        lambda model: model(torch.randn(4, requires_grad=trains)),
+    )
+
+
+def test_inputs_change_before_a_backward_pass_through_only_some_results():
+    def script(model):
+        x, unused, shift = leaf(4), leaf(4), torch.randn(4)
+        y = x * 1
+        y += model(y, shift, unused)[0]
+        shift += 5
+        return torch.autograd.grad(y.sum(), (x, unused), allow_unused=True)
+
+    assert replayed(lambda x, shift, other: ((x + shift).tanh(), other.exp()), script).served == 1
+
+
+@pytest.mark.parametrize(
+    ("attention", "dtype"),
+    [
+        (lambda q, k, mask: (q @ k.clone().mT + mask).softmax(-1) @ k.clone(), torch.float32),
+        (lambda q, k, mask: F.scaled_dot_product_attention(q, k.clone(), k.clone(), mask, 0.1), torch.bool),
+    ],
+)
+def test_attention_lets_a_script_write_to_what_stock_does_not_save(attention, dtype):
+    def script(model):
+        query, bank, mask = leaf(2, 2, 8, 8), torch.randn(2, 2, 8, 8), torch.ones(8, 8, dtype=dtype).tril()
+        mixed = model(query, bank, mask.expand(2, 2, 8, 8))
+        mixed.mul_(2), bank.zero_(), mask.zero_()
+        return torch.autograd.grad(mixed.mean(), query)
+
+    assert replayed(attention, script).served == 1
+
+
+def test_second_derivatives_through_a_function_with_its_own_backward_pass():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient * ctx.saved_tensors[0]
+
+    def script(model):
+        (slope,) = torch.autograd.grad(model(x := leaf(4)).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    replayed(lambda x: Square.apply(x.sin()), script)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_still_gives_zeros_for_padding():
+    @torch.no_grad()
+    def script():
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+        padding = torch.arange(4) >= torch.tensor([[4], [2]])
+        return model(torch.randn(2, 4, 8), src_key_padding_mask=padding), model(torch.randn(2, 4, 8))
+
+    assert "nested" in both_ways(nn.TransformerEncoder, script).why_declined
+
+
+def test_a_plan_drops_a_new_trace_that_differs_from_stock(monkeypatch):
+    monkeypatch.setitem(STRATEGIES, "replay", Strategy("replay", lambda *_: lambda inputs: [inputs[0] + 1]))
+    x = torch.randn(4)
+    with contextlib.ExitStack() as undo:
+        modules.apply_module_regions([Region("module", "Calling", "replay", 2.0)], undo)
+        assert torch.equal(Calling(torch.sin)(x), x.sin())
