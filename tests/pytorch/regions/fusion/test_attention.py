@@ -53,6 +53,11 @@ def whole(q, k, v, hidden):
     return F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), ~hidden)
 
 
+def within(spelling):
+    """Keeps attention away from the region's own inputs and results, of which training takes copies."""
+    return lambda q, k, v, hidden: -spelling(-q, -k, -v, hidden)
+
+
 @pytest.mark.parametrize("spelling", [in_place, summed, learned_scale])
 def test_spellings_become_one_kernel_in_each_pass(spelling):
     counts = fused(spelling, heads())
@@ -60,14 +65,14 @@ def test_spellings_become_one_kernel_in_each_pass(spelling):
 
 
 def test_one_trace_serves_other_sizes_and_writes_the_layout_of_the_next_step():
-    counts = fused(course, heads(19, 23), heads(35, 120), heads(3, 9), dynamic=True)
+    counts = fused(within(course), heads(19, 23), heads(35, 120), heads(3, 9), dynamic=True)
     assert counts["uncliff.attention"] == 1 and not counts["aten.clone"]
 
 
 @pytest.mark.parametrize(("spelling", "dtype"), [(grouped, torch.float16), (whole, torch.float32)])
 def test_repeated_heads_are_not_copied(spelling, dtype):
-    counts = fused(spelling, heads(3, 30, 2, dtype))
-    assert counts["uncliff.attention"] == 1 and not counts["aten.clone"]
+    counts = fused(within(spelling), heads(3, 30, 2, dtype))
+    assert counts["uncliff.attention"] == 1 and counts["aten.clone"] == (spelling is whole)  # Of its mask.
 
 
 @pytest.mark.parametrize("spelling", [course, in_place, whole])
