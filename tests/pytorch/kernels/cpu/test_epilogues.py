@@ -65,7 +65,7 @@ def eighths(*shape, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "sizes", [(1, 70, 301), (5, 64, 40), (53, 700, 32), (30, 45, 520), (70, 33, 2), (3, 0, 9)]
+    "sizes", [(1, 70, 301), (5, 64, 40), (53, 700, 32), (30, 45, 520), (70, 33, 2), (3, 0, 9), (18, 2050, 17)]
 )
 def test_an_epilogue_equals_separate_operators(instruction_set, dtype, sizes):
     torch.manual_seed(0)

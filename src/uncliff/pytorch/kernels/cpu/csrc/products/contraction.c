@@ -44,14 +44,18 @@ static void stream_shares(const void *context, i64 first, i64 end, i64 share) {
         stream(&job->work, thread, job->workspace + share * PRODUCT_WORKSPACE_BYTES);
 }
 
-KERNEL(contract)(const Contraction *problem, const Call *call) {
+i64 contract_all(const Contraction *problem, void *const *tensors, const float *scale, const Call *call) {
     double batch = (double)index_size(&problem->batch), rows = (double)index_size(&problem->rows);
     double columns = (double)index_size(&problem->columns), depth = (double)index_size(&problem->depth);
     if (batch * rows * columns == 0) return 0;
     const i64 threads = threads_for(batch * (rows + 4) * columns * (depth + 4), call);
-    const Work work = work_of(problem, call->tensors, call->tensors[CHANNEL_SCALE], threads);
+    const Work work = work_of(problem, tensors, scale, threads);
     if (!streams(&work)) return contract_blocked(&work, call);
     if (threads * PRODUCT_WORKSPACE_BYTES > call->workspace_bytes) return threads * PRODUCT_WORKSPACE_BYTES;
     run_tasks(stream_shares, &(StreamedJob){work, call->workspace}, threads, threads);
     return 0;
+}
+
+KERNEL(contract)(const Contraction *problem, const Call *call) {
+    return contract_all(problem, call->tensors, call->tensors[CHANNEL_SCALE], call);
 }

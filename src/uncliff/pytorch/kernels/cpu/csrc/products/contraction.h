@@ -62,6 +62,7 @@ static ColumnShares column_shares(const Work *work) {
 #define multiply_bfloat16 FOR_THIS_SET(multiply_bfloat16)
 #define stream_rows FOR_THIS_SET(stream_rows)
 #define contraction_cycles FOR_THIS_SET(uncliff_contraction_cycles)
+#define contract_all FOR_THIS_SET(contract_all)
 #define contract_share FOR_THIS_SET(contract_share)
 
 /* These do one thread's part, in PRODUCT_WORKSPACE_BYTES. The columns have one axis. */
@@ -75,3 +76,6 @@ EXPORT double contraction_cycles(const Contraction *problem);
 /* Does one caller's part, as `multiply_share` does. */
 void contract_share(const Contraction *problem, void *const *tensors, i64 thread, i64 threads,
                     char *workspace);
+
+/* Does all of it on the call's threads, which may then share out the depth too. Returns as a kernel does. */
+i64 contract_all(const Contraction *problem, void *const *tensors, const float *scale, const Call *call);

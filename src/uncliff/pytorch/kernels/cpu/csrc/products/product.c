@@ -36,23 +36,35 @@ static Contraction as_contraction(const Product *product) {
     return problem;
 }
 
+/* Makes the contraction, with the factors exchanged if that is cheaper. */
+static Contraction cheaper_contraction(const Product *product, void *const *given, void **tensors) {
+    const Product exchanged = transposed(product);
+    const Contraction as_given = as_contraction(product), other = as_contraction(&exchanged);
+    memcpy(tensors, given, PRODUCT_TENSORS * sizeof *tensors);
+    if (contraction_cycles(&other) >= contraction_cycles(&as_given)) return as_given;
+    tensors[LEFT] = given[RIGHT], tensors[RIGHT] = given[LEFT];
+    return other;
+}
+
 void multiply_share(const Product *product, void *const *tensors, i64 thread, i64 threads, char *workspace) {
     if (!product->batch || !product->rows || !product->columns) return;
-    const Contraction as_given = as_contraction(product);
     if (product->arithmetic && has_arithmetic(product)) {
+        const Contraction problem = as_contraction(product);
         const Ending ending =
             ending_of(product->epilogue, tensors[RESULT], tensors[OTHER], tensors[UNACTIVATED]);
-        multiply_bfloat16(&(Work){&as_given, tensors, ending, .threads = threads}, product->arithmetic,
-                          thread, workspace);
-        return;
+        multiply_bfloat16(&(Work){&problem, tensors, ending, .threads = threads}, product->arithmetic, thread,
+                          workspace);
+    } else {
+        void *arranged[PRODUCT_TENSORS];
+        const Contraction problem = cheaper_contraction(product, tensors, arranged);
+        contract_share(&problem, arranged, thread, threads, workspace);
     }
-    const Product exchanged = transposed(product);
-    const Contraction other = as_contraction(&exchanged);
-    void *const swapped[] = {tensors[RIGHT],  tensors[LEFT],  tensors[RESULT],
-                             tensors[ADDEND], tensors[OTHER], tensors[UNACTIVATED]};
-    if (contraction_cycles(&other) < contraction_cycles(&as_given))
-        contract_share(&other, swapped, thread, threads, workspace);
-    else contract_share(&as_given, tensors, thread, threads, workspace);
+}
+
+/* Such as a narrow layer's weight gradient, whose result is too small to share out well. */
+static bool is_mostly_depth(const Product *product, i64 threads) {
+    const double results = (double)product->batch * product->rows * product->columns;
+    return !product->arithmetic && product->depth >= 2048 && results <= 4096.0 * threads;
 }
 
 typedef struct {
@@ -82,6 +94,11 @@ KERNEL(multiply)(const i64 *count, const Call *call) {
     for (const Product *each = series.products; each < series.products + *count; each++)
         work += (double)each->batch * (each->rows + 4) * each->columns * (each->depth + 4);
     series.threads = threads_for(work, call);
+    if (*count == 1 && is_mostly_depth(series.products, series.threads)) {
+        void *arranged[PRODUCT_TENSORS];
+        const Contraction problem = cheaper_contraction(series.products, call->tensors, arranged);
+        return contract_all(&problem, arranged, NULL, call);
+    }
     if (series.threads * PRODUCT_WORKSPACE_BYTES > call->workspace_bytes)
         return series.threads * PRODUCT_WORKSPACE_BYTES;
     run_tasks(multiply_shares, &series, series.threads, series.threads);
