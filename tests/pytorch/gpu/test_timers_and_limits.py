@@ -30,9 +30,9 @@ def test_a_graph_runs_only_when_replayed_on_the_tensors_that_it_was_captured_wit
     if not (gpu := gpu_of(device)).has_graphs:
         pytest.skip("this device has no graphs")
     input, count = torch.ones(4, device=device), torch.zeros((), device=device)
-    (input * 2).cos()
     result, replay = gpu.capture(lambda: (count.add_(1), (input * 2).cos())[1])
     input.fill_(0.25)
+    count.sub_(1)  # It has run once, to warm up.
     replay()
     torch.testing.assert_close((result.cpu(), float(count)), (torch.full((4,), 0.5).cos(), 1.0))
 

@@ -70,8 +70,11 @@ def test_inductor_declines_without_a_compiler():
 class MockGpu:
     """Replays a call into the tensors of its recording, as a graph does. No GPU is involved."""
 
-    has_graphs, can_capture = True, True
+    device, has_graphs, can_capture = "cpu", True, True
     captures = replays = 0
+
+    def free_bytes(self):
+        return 2**30
 
     def capture(self, call):
         self.captures += 1

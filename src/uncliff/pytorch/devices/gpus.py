@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from uncliff.errors import raise_if_interruption, tolerate
+from uncliff.pytorch.devices import graph_capture
 from uncliff.pytorch.devices.kernel_recording import KernelRecording
 from uncliff.race import timer
 from uncliff.system.cpu import cpu_name
@@ -75,10 +76,10 @@ class GpuRuntime(abc.ABC):
         return None
 
     def capture(self, call: Callable[[], _Result]) -> tuple[_Result, Callable[[], None]]:
-        """Records a call's kernels as a graph, without running them. Gives the call's result and the replay.
+        """Runs a call once, and then records its kernels as a graph. Gives the recorded result and the replay.
 
-        Each replay reads the tensors that the call read, and fills that result. The call must have run before,
-        so that no library searches or compiles in it. It raises RuntimeError if it waits for the device.
+        Each replay reads the tensors that the call read, and fills that result, which the next replay of any graph
+        may overwrite. It raises RuntimeError if the call waits for the device.
         """
         raise RuntimeError(f"{self.device} has no graphs")
 
@@ -162,15 +163,7 @@ class CudaGpu(GpuRuntime):
         return KernelRecording.of("CUDA")
 
     def capture(self, call: Callable[[], _Result]) -> tuple[_Result, Callable[[], None]]:
-        graph = torch.cuda.CUDAGraph()
-        # PyTorch's own capture stream belongs to one card, and a failed capture leaves it the current one.
-        with (
-            torch.cuda.device(self.device),
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-        ):
-            result = call()
-        return result, graph.replay
+        return graph_capture.capture(self.device, call)
 
     def timed(self, call: Callable[[], _Result]) -> tuple[_Result, float]:
         if self.timer_is_broken:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,9 +23,12 @@ from torch.utils._pytree import tree_leaves
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.devices.gpus import GpuRuntime, gpu_of, is_capturing
+from uncliff.pytorch.devices.library_flags import allows_tf32
 from uncliff.pytorch.regions.strategy import Boxed, Declined, build_eager
+from uncliff.system.threads import is_only_script_thread
 
-_MOST_RECORDINGS = 256  # Each keeps the memory of its call.
+_MOST_RECORDINGS = 256
+_MOST_MEMORY = 0.25  # Of what is free, for the inputs and results that all of a GPU's recordings keep.
 _MOST_WAITING = 4096
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _FEWEST_KERNELS = 4  # Of a piece. Its copies in and out are launches too.
@@ -36,7 +40,20 @@ def build(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
     gpu = gpu_of(min(devices)) if len(devices) == 1 else None
     if gpu is None or not gpu.has_graphs:  # A replay would skip work on the host, and misread its tensors.
         raise Declined("its tensors are not all on one GPU that has graphs")
+    for node in graph.graph.nodes:
+        # A recorded pass keeps the seed on the GPU and another on the host, so the two could not be mixed.
+        if _argument(node, "dropout_p"):
+            raise Declined("its attention has dropout")
+        if _argument(node, "storage_offset") is not None:  # An input's copy lies at another.
+            raise Declined("it reads memory at a fixed offset")
     return _WholeOrPieces(gpu, graph, _Recordings(gpu, build_eager(graph, example_inputs)))
+
+
+def _argument(node: Node, name: str) -> Any:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return None
+    names = [each.name for each in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False), **node.kwargs).get(name)
 
 
 class _WholeOrPieces:
@@ -103,6 +120,17 @@ def _symbols_of(node: Node) -> set[Any]:
     return {it for each in values if isinstance(each, _SYMBOLIC) for it in free_symbols(each)}
 
 
+class _Shared:
+    """Holds all of one GPU's recordings. They share memory, so one must copy its results out before the next runs."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.recordings = weakref.WeakSet[_Recording]()
+
+
+_shared = defaultdict[str, _Shared](_Shared)
+
+
 class _Recordings:
     """Records a call the second time that it comes. The first lets the libraries search and compile."""
 
@@ -111,26 +139,32 @@ class _Recordings:
         self._seen: set[Hashable] = set()
         self._recordings: dict[Hashable, _Recording] = {}
         self._room = _MOST_RECORDINGS
-        self._lock = threading.Lock()
+        self._shared = _shared[gpu.device]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if is_capturing() or not self._lock.acquire(blocking=False):
+        if is_capturing() or not self._shared.lock.acquire(blocking=False):
             return self._eager(inputs)
         try:
-            key = (_stream_of(inputs), torch.is_inference_mode_enabled(), *map(_key_of, inputs))
+            modes = (torch.is_inference_mode_enabled(), allows_tf32(convolution=False))
+            key = (_stream_of(self._gpu), *modes, *map(_key_of, inputs))
             recording = self._recordings.get(key) or self._record(key, inputs)
             return recording.replay(inputs) if recording else self._eager(inputs)
         finally:
-            self._lock.release()
+            self._shared.lock.release()
 
     def _record(self, key: Hashable, inputs: list[Any]) -> _Recording | None:
-        if key not in self._seen or not self._room:
+        # During a capture, PyTorch refuses another thread's random numbers.
+        if key not in self._seen or not self._room or not is_only_script_thread():
             if len(self._seen) >= _MOST_WAITING:
                 self._seen.clear()
             self._seen.add(key)
             return None
+        if sum(each.held_bytes for each in self._shared.recordings) > _MOST_MEMORY * self._gpu.free_bytes():
+            self._room = 0
+            return None
         try:
-            self._recordings[key] = _Recording(self._gpu, self._eager, inputs)
+            self._recordings[key] = recording = _Recording(self._gpu, self._eager, inputs)
+            self._shared.recordings.add(recording)
             self._room -= 1
         except RuntimeError as error:  # It waits for the device, or memory ran out.
             raise_if_interruption(error)
@@ -146,14 +180,21 @@ class _Recording:
         self._inputs = list(inputs)
         for place in self._copied:
             self._inputs[place] = inputs[place].new_empty_strided(inputs[place].shape, inputs[place].stride())
+        self._copy_in(inputs)
         self._outputs, self._replay = gpu.capture(lambda: eager(list(self._inputs)))
         self._weights = {
             _storage_of(each) for each in inputs if isinstance(each, Tensor) and _is_weight(each)
         }
+        kept = (each for each in (*self._inputs, *self._outputs) if isinstance(each, Tensor))
+        sizes = {_storage_of(each): each.untyped_storage().nbytes() for each in kept}
+        self.held_bytes = sum(size for storage, size in sizes.items() if storage not in self._weights)
 
-    def replay(self, inputs: list[Any]) -> list[Any]:
+    def _copy_in(self, inputs: list[Any]) -> None:
         for place in self._copied:
             _span(self._inputs[place]).copy_(_span(inputs[place]))
+
+    def replay(self, inputs: list[Any]) -> list[Any]:
+        self._copy_in(inputs)
         self._replay()
         copies: dict[int, Tensor] = {}  # Results that share memory go on sharing it.
 
@@ -178,13 +219,12 @@ def _is_weight(tensor: Tensor) -> bool:
 def _key_of(value: Any) -> Hashable:
     if not isinstance(value, Tensor):
         return value  # type: ignore[no-any-return]
-    return _is_weight(value) and value.data_ptr(), value.shape, value.stride()
+    return _is_weight(value) and value.data_ptr(), value.shape, value.stride(), value.is_cpu
 
 
-def _stream_of(inputs: list[Any]) -> Hashable:
+def _stream_of(gpu: GpuRuntime) -> Hashable:
     """Names the current stream. Replays on two streams could overlap, so they share no recording."""
-    device = next((each.device for each in inputs if isinstance(each, Tensor)), None)
-    return device is not None and device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream
+    return gpu.device != "cpu" and torch.cuda.current_stream(gpu.device).cuda_stream
 
 
 def _storage_of(tensor: Tensor) -> int:

@@ -82,7 +82,8 @@ class Card:
         self.allocated = self.peak = 0
         self.graph = self.profile = self._slot = None
         self.searched, self._storages = set(), set()
-        self.on_host = False
+        self.on_host = self.generator_captures = False
+        self.stream, self.blas_streams = _Stream(), set()
 
     def launch(self, seconds=0.0, name="elementwise_kernel"):
         """Queues a kernel, for which the host does not wait."""
@@ -98,6 +99,7 @@ class Card:
 
     def wait(self, until=None):
         if self.graph is not None:
+            self.graph.append(None)  # The capture is spoilt.
             raise RuntimeError("HIP error: operation not permitted when stream is capturing")
         if (seconds := (self.busy_until if until is None else until) - self.clock.now) > 0:
             self.waits += 1
@@ -114,6 +116,7 @@ class Card:
 
     @contextlib.contextmanager
     def capturing(self):
+        self.blas_streams.add(self.stream)  # As a script's warm-up would.
         self.graph = graph = []
         try:
             yield graph
@@ -193,6 +196,14 @@ class Card:
                 failed = model.event_milliseconds
                 return 1e3 * (end.at - self.at) if failed is None else failed
 
+        @contextlib.contextmanager
+        def on_stream(stream):
+            before, card.stream = card.stream, stream
+            try:
+                yield
+            finally:
+                card.stream = before
+
         def properties(device):
             return SimpleNamespace(
                 name=model.name,
@@ -204,11 +215,16 @@ class Card:
         return {
             "Event": Event,
             "current_device": lambda: 0,
-            "current_stream": lambda device=None: SimpleNamespace(record_event=Event),
+            "CUDAGraph": _Graph,
+            "Stream": _Stream,
+            "graph_pool_handle": object,
+            "device": contextlib.nullcontext,
+            "stream": on_stream,
+            "current_stream": lambda device=None: self.stream,
             "synchronize": lambda device=None: self.wait(),
             "get_device_properties": properties,
             "get_rng_state": lambda device: torch.get_rng_state(),
-            "set_rng_state": lambda state, device: None,
+            "set_rng_state": lambda state, device: torch.set_rng_state(state),
             "mem_get_info": lambda device: (self.free_bytes(), model.memory_bytes),
             "memory_reserved": lambda device: self.allocated,
             "memory_stats_as_nested_dict": lambda device: {"allocated_bytes": {"all": {"peak": self.peak}}},
@@ -237,22 +253,45 @@ class SimulatedGpu(gpus.CudaGpu):
     def kernel_recording(self):
         return None if Card.current.model.profiler == "absent" else _Profiler()
 
-    def capture(self, call):
-        card = Card.current
-        with card.capturing() as graph:
-            result = call()
-        for kernel in reversed(graph):  # Nothing has run yet.
-            kernel.undo()
-
-        def replay():
-            card.launch()
-            for kernel in graph:
-                kernel.replay()
-
-        return result, replay
-
     def wake(self):
         pass
+
+
+class _Stream:
+    """All streams share the card's one queue."""
+
+    @property
+    def cuda_stream(self):
+        return id(self)
+
+    def record_event(self):
+        return torch.cuda.Event()
+
+    def wait_stream(self, other):
+        pass
+
+
+class _Graph:
+    def capture_begin(self, pool, capture_error_mode):
+        card = Card.current
+        self._random_state = torch.get_rng_state()
+        self._kernels, card.generator_captures = [], True
+        card.graph = self._kernels
+
+    def capture_end(self):
+        card = Card.current
+        card.graph = None
+        torch.set_rng_state(self._random_state)
+        for kernel in filter(None, reversed(self._kernels)):  # Nothing has run yet.
+            kernel.undo()
+        if not all(self._kernels):  # As in PyTorch 2.9, the generator is then not told.
+            raise RuntimeError("HIP error: operation failed due to a previous error during capture")
+        card.generator_captures = False
+
+    def replay(self):
+        Card.current.launch()
+        for kernel in self._kernels:
+            kernel.replay()
 
 
 class _Profiler:

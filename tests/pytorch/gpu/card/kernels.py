@@ -21,6 +21,7 @@ NEEDS = "the simulated card needs PyTorch 2.9"
 IS_POSSIBLE = hasattr(torch.library, "get_kernel")
 _EFFICIENCY = 0.8  # Of a sound kernel.
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_DRAWS = ("uniform_", "normal_", "bernoulli_", "native_dropout")
 _WITHOUT_CPU_KERNEL = ("aten::copy_", "aten::_convolution", "aten::convolution_backward")
 _NAIVE_NAMES = {"forward": "fwd", "input": "bwd", "weight": "wrw"}
 _C = torch._C
@@ -102,6 +103,11 @@ def _on_card(name, compute, written=(), skipped=0):
         if name == "_local_scalar_dense":
             card.wait()
             return compute(*given, **kwargs)
+        if name in _PRODUCTS and card.stream not in card.blas_streams:
+            assert card.graph is None, "hipBLASLt ends the process if it first meets a stream in a capture"
+            card.blas_streams.add(card.stream)
+        if name in _DRAWS and card.generator_captures and card.graph is None:
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         with _in_kernel():
             targets = _tensors([args[at] if at < len(args) else kwargs[word] for at, word in written])
             before = [(each, each.clone()) for each in targets] if card.graph is not None else []
