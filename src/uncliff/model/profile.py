@@ -87,6 +87,11 @@ class OperatorProfile(Struct, frozen=True):
         return self.backend == "MIOpen" and self.problem.operator in CONVOLUTIONS
 
     @property
+    def has_long_search(self) -> bool:
+        is_searched = bool(self.new_size_share) and self.is_miopen_convolution
+        return is_searched and self.first_call_seconds > _LONG_SEARCH_SECONDS
+
+    @property
     def call_seconds(self) -> float:
         return self.seconds_per_step / self.calls_per_step
 
@@ -193,12 +198,7 @@ class Profile(Struct, frozen=True):
     @property
     def has_long_searches(self) -> bool:
         """Tells whether MIOpen takes so long at each new size that no race can afford to let it search."""
-        return any(
-            each.new_size_share
-            and each.is_miopen_convolution
-            and each.first_call_seconds > _LONG_SEARCH_SECONDS
-            for each in self.operators
-        )
+        return any(each.has_long_search for each in self.operators)
 
     def scaled_to(self, seconds: float) -> Profile:
         """Gives the same profile for a step of this length, with each part at its share.

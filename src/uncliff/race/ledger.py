@@ -38,6 +38,7 @@ class Account:
     seconds: float = 0.0
     calls: int = 0
     first_calls: int = 0  # Each at a new size.
+    search_seconds: float = 0.0  # Of a GPU's first calls. They count only once the sizes keep changing.
     failed_races: int = 0
     closed: bool = False  # It was settled, or made room for another.
 
@@ -49,18 +50,22 @@ class Account:
         elif not known and len(self.members) < _MOST_MEMBERS:
             self.members[member.problem] = member
 
-    def group(self) -> Group:
-        members = list(self.members.values())
+    @property
+    def new_size_share(self) -> float:
+        """Gives the share of its calls that come at a new size, or 0 unless the sizes keep changing."""
         share = self.first_calls / max(self.calls, self.first_calls, 1)
-        if len(members) >= _FEWEST_CHANGING_SIZES and share >= _LEAST_NEW_SHARE:
-            members = [replace(each, new_size_share=share) for each in members]
+        return share if len(self.members) >= _FEWEST_CHANGING_SIZES and share >= _LEAST_NEW_SHARE else 0.0
+
+    def group(self) -> Group:
+        members = [replace(each, new_size_share=self.new_size_share) for each in self.members.values()]
         return Group(members, sizes_of(self.earlier) if self.earlier else None)
 
     @property
     def priority(self) -> float:
         """Ranks it among the accounts, with 0 for one that is not worth a race."""
         least = _WORTH_RACING_SECONDS if self.calls > 1 else _WORTH_RACING_ONCE_SECONDS
-        return self.seconds / 2.0**self.failed_races if self.members and self.seconds >= least else 0.0
+        seconds = self.seconds + (self.search_seconds if self.new_size_share else 0.0)
+        return seconds / 2.0**self.failed_races if self.members and seconds >= least else 0.0
 
     @property
     def race_seconds(self) -> float:
@@ -68,7 +73,7 @@ class Account:
         call = min(max(member.call_seconds for member in self.members.values()), _LONGEST_TIMED_CALL_SECONDS)
         races = 3 if self.earlier or len(self.members) > 1 else 1
         leader = self.group().leader
-        retiming = 0.0 if leader.warm else 2 * leader.call_seconds
+        retiming = 0.0 if leader.warm or leader.has_long_search else 2 * leader.call_seconds
         fixed = _FIXED_GPU_RACE_SECONDS if leader.on_gpu else _FIXED_RACE_SECONDS
         return (fixed + retiming + 4 * call * races) * 2.0**self.failed_races
 

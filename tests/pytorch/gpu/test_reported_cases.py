@@ -288,6 +288,45 @@ def test_auto_finds_the_cliff_and_keeps_its_winner(tmp_path):
     assert before > 2 and after < 0.01
 
 
+def test_auto_cures_the_speech_servers_search_at_each_length(tmp_path):
+    script = (
+        SPEECH_SERVER.partition("    def wait_until")[0]
+        + """
+    import random
+    lengths = random.Random(0).sample(range(300, 1000), 70)
+    seconds = [(speak(length), card.clock.idle(5.0))[0] for length in lengths]
+    print("seconds:", seconds[0], max(seconds[-5:]))
+    """
+    )
+    model = Model(
+        flops_per_second=2e12, bytes_per_second=32e9, search_seconds=0.257, norm_search_seconds=0.785
+    )
+    job = Job(tmp_path, model, script).command("apply", "--auto", "job.py")
+    before, after = job.printed("seconds")
+    assert before > 2.3 and after < 0.3
+
+
+def test_auto_cures_a_search_of_a_minute_at_each_size(tmp_path):
+    script = (
+        DECODER.partition("    start =")[0]
+        + """
+    import random
+    sizes, seconds = [(height, width) for height in range(9, 17) for width in range(9, 17)], []
+    for height, width in random.Random(0).sample(sizes, 20):
+        start = time.perf_counter()
+        with torch.no_grad():
+            decoder(torch.randn(1, 4, height, width)).mean().item()
+        seconds.append(time.perf_counter() - start)
+    print("seconds:", seconds[0], max(seconds[-5:]))
+    """
+    )
+    job = Job(tmp_path, Model(search_seconds=15.0, guess_seconds=0.5), script).command(
+        "apply", "--auto", "job.py"
+    )
+    before, after = job.printed("seconds")
+    assert before > 60 and after < 3
+
+
 def test_a_job_that_fills_22_of_24_gb(tmp_path):
     cliff = Cliff((16, 16, 3, 3), 2 * 16 * 16 * 9 * 40 * 40, {"forward": 0.2})
     script = """

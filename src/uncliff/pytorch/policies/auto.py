@@ -21,6 +21,7 @@ from uncliff.model.profile import CallSite, OperatorProfile
 from uncliff.operators.cost import work
 from uncliff.operators.problem import CONVOLUTIONS, Problem
 from uncliff.process.forked import ForkedWorker
+from uncliff.pytorch.capture.backends import backend_of
 from uncliff.pytorch.cluster.shared_races import SharedRace
 from uncliff.pytorch.devices import device_name, framework_build, timed_on
 from uncliff.pytorch.devices.gpus import gpu_of, is_capturing
@@ -35,7 +36,8 @@ from uncliff.pytorch.policies.settings import apply_safe_settings
 from uncliff.pytorch.policies.ticker import Ticker
 from uncliff.pytorch.regions.optimizers import settle_optimizers
 from uncliff.pytorch.regions.winners import respect_winners
-from uncliff.pytorch.tensors import Kernel, as_tuple, describe
+from uncliff.pytorch.tensors import Kernel, TensorOperands, as_tuple, describe
+from uncliff.race import timer
 from uncliff.race.grouping import Group
 from uncliff.race.ledger import Account, Ledger
 from uncliff.system.decision_cache import DecisionCache, operators_with_winners
@@ -44,7 +46,8 @@ from uncliff.system.usage import resident_bytes
 _LARGEST_FORK_BYTES = 2**30  # A fork keeps a copy of whatever the script later overwrites.
 _QUICK_CALL_SECONDS = 40e-6  # Routing would eat any gain.
 _TICK_SECONDS = 0.25
-_TIMED_GPU_CALLS = 2  # Waiting for a GPU at every call would slow the script.
+_PROFILED_CALLS = 2  # Of each problem. Waiting for a GPU at every call would slow the script.
+_SHORTEST_SEARCH_SECONDS = 1e-3
 _MOST_ROUTES = 2048
 _STOPPING_SECONDS = 0.1  # To end a race that has run out of time.
 
@@ -110,7 +113,8 @@ class AutoKernels:
         self._busy = threading.Lock()
         self._races_in_background = False
         self._routes = 0
-        self._gpu_savings: dict[Problem, float] = {}  # Seconds for each unit of work, by an entry's problem.
+        # Seconds for each unit of work, by an entry's problem. None for an entry that has run, but was not timed.
+        self._gpu_savings: dict[Problem, float | None] = {}
 
     def start(self) -> None:
         with self.ledger.working():
@@ -198,11 +202,15 @@ class AutoKernels:
             if torch.are_deterministic_algorithms_enabled() or (not has_run and is_capturing()):
                 return stock()(*operands)
             saving, usage.useful = savings.get(entry.problem), True
-            if saving is None and has_run and not is_capturing() and self._hooks.may_wait_for_gpu(usage):
+            is_warm = has_run or (
+                entry.reach is not None and entry.problem in savings
+            )  # Sizes may never repeat.
+            if saving is None and is_warm and not is_capturing() and self._hooks.may_wait_for_gpu(usage):
                 result, seconds = timed_on(lambda: winner(*operands), problem.device)
                 savings[entry.problem] = saving = seconds * (entry.speedup - 1) / amount
             else:
-                has_run, result = True, winner(*operands)
+                savings[entry.problem], result = saving, winner(*operands)
+            has_run = True
             usage.saved_seconds += (saving or 0.0) * amount
             return result
 
@@ -227,20 +235,25 @@ class AutoKernels:
             nonlocal calls, seconds, next_check
             if usage.refused or torch.are_deterministic_algorithms_enabled() or (on_gpu and is_capturing()):
                 return kernel(*operands)
-            timed = not on_gpu or (calls < _TIMED_GPU_CALLS and self._hooks.may_wait_for_gpu(usage))
-            if timed:
-                calls += 1
-                result, seconds = timed_on(lambda: kernel(*operands), problem.device)
+            is_first, taken = not calls, 0.0
+            if not on_gpu or (calls < _PROFILED_CALLS and self._hooks.may_wait_for_gpu(usage)):
+                result, taken = timed_on(lambda: kernel(*operands), problem.device)
+            elif is_first:  # A search holds the host up, so it shows without a wait.
+                result, host_seconds = timer.timed(lambda: kernel(*operands))
+                taken = host_seconds if host_seconds > _SHORTEST_SEARCH_SECONDS else 0.0
             else:
                 result = kernel(*operands)
-            if seconds < _QUICK_CALL_SECONDS:
+            calls += is_first or taken > 0
+            may_be_search = on_gpu and is_first
+            seconds = taken if taken and not may_be_search else seconds
+            if max(seconds, taken) < _QUICK_CALL_SECONDS:
                 return result
             start = time.monotonic()
-            if timed and calls <= _TIMED_GPU_CALLS:
-                account.add(_profile_of(problem, result, seconds, warm=calls > 1))
-            if calls > 1 or not on_gpu:  # A GPU's first call may be all search.
-                account.seconds += seconds
-                account.calls += 1
+            if taken and calls <= _PROFILED_CALLS:
+                account.add(_profile_of(problem, operands, result, taken, warm=calls > 1))
+            account.seconds += seconds
+            account.search_seconds += taken if may_be_search else 0.0
+            account.calls += 1
             usage.useful = True
             usage.cost_seconds += time.monotonic() - start
             if start >= next_check:
@@ -304,12 +317,14 @@ class AutoKernels:
                 shared.publish(decision)
 
 
-def _profile_of(problem: Problem, result: object, seconds: float, *, warm: bool) -> OperatorProfile:
+def _profile_of(
+    problem: Problem, operands: TensorOperands, result: object, seconds: float, *, warm: bool
+) -> OperatorProfile:
     backward = problem.options.get("gradients") or torch._C._current_autograd_node() is not None
     return OperatorProfile(
         problem=problem,
         sites=[CallSite("backward" if backward else "forward", None, None, None)],
-        backend="",
+        backend=backend_of(problem, operands) if gpu_of(problem.device) else "",
         calls_per_step=1.0,
         seconds_per_step=seconds,
         first_call_seconds=seconds,

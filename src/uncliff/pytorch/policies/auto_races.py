@@ -17,6 +17,7 @@ from uncliff.process.forked import ForkedWorker
 from uncliff.pytorch.candidates.registry import all_candidates, candidates_for
 from uncliff.pytorch.devices.gpus import gpu_of
 from uncliff.race.grouping import Group
+from uncliff.system.miopen_database import NO_SEARCH
 
 if TYPE_CHECKING:
     from uncliff.race.worker import Worker
@@ -94,7 +95,9 @@ class AutoRaces:
                     )
                 self._lacked_memory = True
                 return None
-            worker = Worker()  # Not the fork, which is older than the script's variables.
+            guesses = any(each.has_long_search for each in group.members)  # Their times say what one costs.
+            # Not the fork, which is older than the script's variables.
+            worker = Worker(environment=NO_SEARCH if guesses else None)
         else:
             self._cpu_worker = worker = self._cpu_worker or Worker(forked=self._forked)
         scheduler = RaceScheduler(
