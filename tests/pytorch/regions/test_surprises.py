@@ -70,6 +70,13 @@ def test_random_numbers_that_nothing_uses_are_drawn(trains):
     )
 
 
+def test_a_draw_that_reads_no_tensor_happens_in_the_forward_pass_alone():
+    def script(model):
+        return torch.autograd.grad(model(x := leaf(4)).sum(), x)
+
+    assert replayed(lambda x: x * torch.rand(4), script).served == 1
+
+
 def test_inputs_change_before_a_backward_pass_through_only_some_results():
     def script(model):
         x, unused, shift = leaf(4), leaf(4), torch.randn(4)

@@ -70,8 +70,9 @@ def lower(
         recomputing = partitioners.min_cut_rematerialization_partition
         split = recomputing if strategy.recomputes else partitioners.default_partition
         draws = sum(map(_draws, fused(joint).graph.nodes))
-        passes = split(joint, inputs, **options)
-        if sum(_draws(node) for each in passes for node in each.graph.nodes) < draws:
+        with inductor_config.patch(fallback_random=False):  # Or the backward pass would draw again.
+            passes = split(joint, inputs, **options)
+        if sum(_draws(node) for each in passes for node in each.graph.nodes) != draws:
             raise Declined("it draws random numbers that it does not use")
         return passes
 

@@ -72,7 +72,7 @@ def test_one_trace_serves_other_sizes_and_writes_the_layout_of_the_next_step():
 @pytest.mark.parametrize(("spelling", "dtype"), [(grouped, torch.float16), (whole, torch.float32)])
 def test_repeated_heads_are_not_copied(spelling, dtype):
     counts = fused(within(spelling), heads(3, 30, 2, dtype))
-    assert counts["uncliff.attention"] == 1 and counts["aten.clone"] == (spelling is whole)  # Of its mask.
+    assert counts["uncliff.attention"] == counts["aten.clone"] == 1  # The copy is the mask's.
 
 
 @pytest.mark.parametrize("spelling", [course, in_place, whole])
