@@ -36,7 +36,7 @@ from uncliff.model.evidence import Evidence
 from uncliff.model.plan import MOST_MEMORY_GROWTH, Settings, StartupSettings
 from uncliff.model.report import Agreement, Proof, Round
 from uncliff.model.tables import CellValue, Column, Table
-from uncliff.model.units import counted
+from uncliff.model.units import counted, size
 from uncliff.process.environment import SERVER_JOB_VARIABLE, become, hooked_environment
 from uncliff.race.statistics import sequential_speedup
 from uncliff.run.planning.planning import Options, evidence_from, make_plan
@@ -185,9 +185,9 @@ class _Measurement:
             add_winners(evidence, chosen, rivals, Recording(list(raced.events), 0, 0.0))
             growth = raced.added_bytes / max(1, evidence.profile.peak_memory_bytes)
             if evidence.plan.regions and growth > MOST_MEMORY_GROWTH - 1:
+                evidence.plan = replace(evidence.plan, regions=[])
                 evidence.notes.append(
-                    f"Tracing the regions adds {raced.added_bytes / 2**20:,.0f} MB ({growth:.0%}) to each worker. "
-                    'To do without, empty "regions" in the plan.'
+                    f"Regions were left out: tracing them adds {size(raced.added_bytes)} ({growth:.0%}) to a worker."
                 )
 
     def _answer(self, kind: type[_Answer], process: int) -> _Answer | None:
