@@ -47,7 +47,7 @@ INLINE Vector logistic(Vector x) {
 INLINE Vector hyperbolic_tangent(Vector x) {
     static const float series[] = {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
     const Vector faded = exponential(multiply(absolute(x), broadcast(-2))), one = broadcast(1);
-    const Vector size = divide(subtract(one, faded), add(one, faded));
+    const Vector size = subtract(one, divide(add(faded, faded), add(one, faded)));
     return choose(is_within(x, 0.38f), multiply(x, polynomial(multiply(x, x), series, 6)),
                   if_sign_bit(x, negated(size), size));
 }
