@@ -104,11 +104,12 @@ def with_stocks_layouts(
 ) -> Callable[..., Any]:
     """Copies each result that a trace lays out otherwise than stock.
 
-    PyTorch's fake tensors can be wrong about channels-last, as they are after a view with a batch of one.
+    PyTorch's fake tensors can be wrong about channels-last, as they are after a view with a batch of one,
+    and Inductor drops a concatenation with an empty tensor.
     """
     inputs = [each.node.hint if isinstance(each, torch.SymInt) else each for each in example_inputs]
     orders: dict[int, tuple[int, ...]] = {}
-    if not reference.draws and any(isinstance(each, Tensor) and each.dim() > 3 for each in inputs):
+    if not reference.draws and any(isinstance(each, Tensor) and each.dim() > 2 for each in inputs):
         with tolerate(Exception):  # The call itself will fail.
             for place, pair in enumerate(zip(compiled(*inputs), reference(*inputs), strict=True)):
                 if isinstance(stock := pair[1], Tensor) and strides_of(pair[0]) != strides_of(stock):

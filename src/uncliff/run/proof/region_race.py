@@ -28,7 +28,7 @@ from uncliff.run.recording.recording import Recording
 _RUNS = 3  # That trace: the race, the proof, and its checks or a second round.
 _USUAL_TRACING_SECONDS = 8.0  # In each, however little time is left.
 _INDUCTOR_SECONDS, _INDUCTOR_FACTOR = 30.0, 8.0  # To start with an empty cache, and times the tracing.
-_TRACER_BYTES = 130 * 10**6  # To import Dynamo and trace once, without Triton.
+_TRACER_BYTES = 130 * 2**20  # To import Dynamo and trace once, without Triton.
 _LEAST_SPEEDUP = 1.05
 _LAUNCH_SECONDS, _LEAST_IDLE_SHARE = 1e-5, 0.1
 _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
