@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import random
+import sys
 import threading
 import weakref
 
@@ -345,6 +346,31 @@ def test_a_plan_serves_its_kinds_of_call_and_two_are_undone_in_any_order(monkeyp
         assert built == ["replay", "compile"]
     assert Block.forward is stock
     assert "__init_subclass__" not in vars(nn.Module)
+
+
+class Doubled(Block):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_a_call_through_super_is_not_taken_for_the_modules_own():
+    model, x, runner = Doubled().eval(), torch.randn(4, 8), Runner(EAGER)
+    with contextlib.ExitStack() as undo, torch.no_grad():
+        stock = model(x)
+        modules.handle_calls({"Block": {"": runner}, "Doubled": {"": runner}}, undo)
+        assert_close((model(x), 2 * Block.forward(model, x)), (stock, stock))
+    assert runner.served == 1
+
+
+def test_the_tracer_is_not_imported_beside_a_file_that_it_would_run(tmp_path, monkeypatch):
+    (tmp_path / "profile.py").write_text("raise SystemExit")
+    model, x = Block(), torch.randn(4, 8)
+    with region(Block) as runner, monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        for name in ("profile", "torch._dynamo"):
+            patch.delitem(sys.modules, name, raising=False)
+        model(x)
+    assert "profile.py" in runner.why_declined
 
 
 class Cache:

@@ -136,16 +136,20 @@ def _on_new_class(kind: type[nn.Module], /, **options: Any) -> None:
 
 def _hook_if_named(kind: type[nn.Module]) -> None:
     if any(kind.__qualname__ in each for each in _layers.values()):
-        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+        owner = _owner_of_forward(kind)
         stock = vars(owner)["forward"]
         if owner not in _hooked and owner is not nn.Module and isinstance(stock, types.FunctionType):
-            _hooked[owner] = stock, _hook_for(stock)
+            _hooked[owner] = stock, _hook_for(owner, stock)
             owner.forward = _hooked[owner][1]  # type: ignore[attr-defined]
 
 
-def _hook_for(stock: types.FunctionType) -> Forward:
+def _owner_of_forward(kind: type) -> type:
+    return kind if "forward" in vars(kind) else next(each for each in kind.__mro__ if "forward" in vars(each))
+
+
+def _hook_for(owner: type, stock: types.FunctionType) -> Forward:
     # TorchScript compiles stock's source with this function's variables, so they must hide none of its globals.
-    stock_, route_, is_compiling_ = stock, _Route(stock), is_compiling
+    stock_, route_, is_compiling_ = stock, _Route(owner, stock), is_compiling
     compiler_ = _CompilerInUse(torch._C._dynamo.eval_frame.get_eval_frame_callback)
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,11 +171,13 @@ class _CompilerInUse(functools.partial[Any]):
 
 
 class _Route:
-    def __init__(self, stock: Forward) -> None:
-        self._stock = stock
+    def __init__(self, owner: type, stock: Forward) -> None:
+        self._owner, self._stock = owner, stock
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (handlers := _serving.get(type(module).__qualname__)) and not is_watched():
+        handlers = _serving.get(type(module).__qualname__)
+        # A call that comes through `super()` is only a part of the module's own.
+        if handlers and _owner_of_forward(type(module)) is self._owner and not is_watched():
             kind = kind_of_call(module, args, kwargs)
             if handler := handlers.get(kind.digest) or handlers.get(""):
                 return handler(kind, self._stock, module, args, kwargs)

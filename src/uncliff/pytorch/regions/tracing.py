@@ -12,12 +12,14 @@ import gc
 import itertools
 import logging
 import random
+import sys
 import threading
 import time
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -65,9 +67,7 @@ class Trace:
 
     forward: Forward
     passes_guards: Callable[[Frame], bool]
-    function: (
-        types.FunctionType
-    )  # Takes a frame's values. It runs the graph, and then the Python side effects.
+    function: types.FunctionType  # Takes a frame. It runs the graph, and then the Python side effects.
     graph_name: str  # Among the function's globals.
     compiled: Callable[..., Any]
     reference: Reference
@@ -144,6 +144,8 @@ class Tracer:
         self, forward: Forward, module: nn.Module, args: Any, kwargs: Any, most_seconds: float
     ) -> Trace:
         """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
+        if hidden := _hidden_standard_modules():
+            raise Declined(f"the tracer might import the script's own {min(hidden)}.py in place of Python's")
         with _isolated(self._symbolic, has_symbols=bool(self._symbolic) or self._has_traced):
             from torch._dynamo import convert_frame
             from torch._guards import TracingContext, tracing
@@ -173,6 +175,14 @@ class Tracer:
         function, check = types.FunctionType(output.bytecode, scope), guards.guard_manager.root.check
         kept = tuple(each() for each in guards._weakrefs.values())
         return Trace(forward, check, function, graph.backend_id, compiled, reference, lookups, kept)
+
+
+def _hidden_standard_modules() -> set[str]:
+    """Finds files beside the script that importing Dynamo could run, such as a `profile.py`."""
+    if "torch._dynamo" in sys.modules or not sys.path:
+        return set()
+    names = {each.stem for each in Path(sys.path[0]).glob("*.py")} & sys.stdlib_module_names
+    return names - sys.modules.keys() - {"test"}
 
 
 @contextlib.contextmanager
@@ -216,9 +226,7 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         undo.enter_context(convert_frame.compile_lock)
         undo.enter_context(_without_logs())
         undo.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
-        gc.set_threshold(
-            *thresholds[:2], 2**30
-        )  # A full collection would walk the whole of the script's heap.
+        gc.set_threshold(*thresholds[:2], 2**30)  # A full collection would walk the script's whole heap.
         undo.callback(utils.counters.update, copy.deepcopy(utils.counters))
         undo.callback(utils.counters.clear)
         settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
