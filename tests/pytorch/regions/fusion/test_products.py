@@ -17,9 +17,10 @@ def test_a_feed_forward_layer_has_its_activation_and_residual_in_its_products():
     def feed_forward(x, up, bias, down):
         return x + F.linear(F.gelu(F.linear(x, up, bias), approximate="tanh"), down)
 
-    counts = fused(feed_forward, layers(), layers(3, 40), dynamic=True)
-    assert counts["uncliff.product"] == 4
-    assert not any(counts[f"aten.{each}"] for each in ("gelu", "gelu_backward", "add.Tensor"))
+    with torch.no_grad():
+        counts = fused(feed_forward, layers(), layers(3, 40), dynamic=True)
+    assert counts["uncliff.product"] == 2 and not counts["aten.gelu"] and not counts["aten.add.Tensor"]
+    assert fused(feed_forward, layers())["uncliff.product"] == 2  # The residual, in each pass.
 
 
 def test_products_that_share_an_input_are_replayed_together_with_their_epilogues():

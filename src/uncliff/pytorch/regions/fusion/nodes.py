@@ -27,11 +27,7 @@ _SYNONYMS = {
     "transpose": "swapaxes swapdims",
 }
 _NAMES = {each: usual for usual, others in _SYNONYMS.items() for each in others.split()}
-_IN_PLACE = {
-    each
-    for key, each in vars(operator).items()
-    if key.startswith("__i") and key not in ("__index__", "__inv__", "__invert__")
-}
+_IN_PLACE = {getattr(operator, f"i{each}") for each in ("add", "sub", "mul", "truediv", "pow", "and", "or")}
 _CHANGES_SHAPE = re.compile(
     r"(t|transpose|swap\w+|(un)?squeeze|resize(_as)?|set|as_strided|detach|requires_grad)_"
 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Combination, Epilogue
+from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Activation, Epilogue
 from uncliff.pytorch.kernels.cpu.fused import norms
 from uncliff.pytorch.regions.fusion import tails
 from uncliff.pytorch.regions.fusion.nodes import hint, name, require, tensor, value
@@ -43,7 +43,6 @@ def batch_norm(node: Node) -> None:
     # The statistics must be ready for their own users.
     if any(user < tail.last for place, each in results.items() if place for user in each.users):
         tail = tails.Tail(results[0])
-    require(tail.epilogue.combination is not Combination.TIMES_SLOPE)
     insert = tails.inserter(tail.last)
     keeps = tail.unactivated is not None
     fused = insert(norms.BATCH_NORM, input, *parameters, momentum, epsilon, *tail.arguments, keeps)

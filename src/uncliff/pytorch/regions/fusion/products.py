@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,21 +32,20 @@ def matrix_product(node: Node) -> None:
         all(tensor(each).dtype == tensor(node).dtype for each in node.args) and tails.is_dense(tensor(node))
     )
     require(bias is None or equal(tensor(bias).shape, tensor(node).shape[1:]))
-    tail = tails.tail_of(node, reshapes=True)
+    # An activation whose input the backward pass needs is quicker in a loop of its own.
+    tail = tails.tail_of(node, reshapes=True, keeps=False)
     # In a gated layer, one pass over both products takes the activation along at no cost.
     require(tail.epilogue != PLAIN and (tail.other or not tails.next_is_elementwise(tail.last)))
     insert = tails.inserter(tail.last)
-    fused = insert(PRODUCT, left, right, bias, *tail.arguments, tail.unactivated is not None)
-    tails.take_over(tail, insert, fused, unactivated=1)
+    tails.take_over(tail, insert, insert(PRODUCT, left, right, bias, *tail.arguments))
     tails.erase_unused(tail.last)
 
 
 def convolution(node: Node) -> None:
-    """A batch norm becomes a factor and a bias for each channel. They are computed at every call, so no change
-    of a weight or a statistic can be missed."""
+    """Folds a batch norm into a factor and a bias, which are computed at every call and so follow any change."""
     require(node.target is aten.convolution.default)
-    geometry: list[Any]
-    input, weight, bias, *geometry = node.args
+    arguments: Sequence[Any] = node.args
+    input, weight, bias, *geometry = arguments
     dtype, order = tensor(node).dtype, nodes.order_of(tensor(node))
     require(all(tensor(each).dtype == dtype for each in (input, weight, bias) if each is not None))
     require(not any(isinstance(each, Node) for each in tree_leaves(geometry)))

@@ -135,8 +135,6 @@ def _extended(tail: Tail, reshapes: bool, combines: bool, keeps: bool) -> Tail |
         return replace(
             tail, last=user, epilogue=tail.epilogue._replace(combination=Combination.ADD_AFTER), other=other
         )
-    if not activation and user.args[0] is last and (found := slope_of(user)):
-        return replace(tail, last=user, epilogue=found, other=other)
     return None
 
 

@@ -22,13 +22,11 @@ from uncliff.pytorch.kernels.cpu.fused.definition import (
 )
 
 
-def _allocate(left: Tensor, right: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    shape = left.shape[0], right.shape[1]
-    return left.new_empty(shape), left.new_empty(shape if arguments[-1] else 0)
+def _allocate(left: Tensor, right: Tensor, *_: Any) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
 
 
-def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None, *arguments: Any) -> Launch:
-    *epilogue, keeps_unactivated = arguments
+def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None, *epilogue: Any) -> Launch:
     strides = left.stride(), right.stride(), (right.shape[1], 1), (0, 0 if bias is None else bias.stride(0))
     product = {
         "batch": 1,
@@ -39,14 +37,12 @@ def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None
         "strides": tuple((0, *each) for each in strides),
         "epilogue": epilogue_fields(*epilogue),
     }
-    slots = 0, 1, 8, 2, 3, 9 if keeps_unactivated else None
-    return Launch("multiply", "OneProduct", {"count": 1, "product": product}, slots)
+    return Launch("multiply", "OneProduct", {"count": 1, "product": product}, (0, 1, 7, 2, 3, None))
 
 
-# `other` is contiguous, in any shape. The second result is what went into the activation, or else empty.
+# `other` is contiguous, in any shape.
 PRODUCT = define_native(
-    f"product(Tensor left, Tensor right, Tensor? bias, Tensor? other, {EPILOGUE}, "
-    "bool keeps_unactivated) -> (Tensor, Tensor)",
+    f"product(Tensor left, Tensor right, Tensor? bias, Tensor? other, {EPILOGUE}) -> Tensor",
     _plan,
     _allocate,
 )
