@@ -40,6 +40,7 @@ _HIDDEN_WRITERS = {
     "autograd_function_apply",
 }
 _QUERIES = {"size", "dim", "numel", "stride", "shape", "dtype", "device", "sym_size", "_log_api_usage_once"}
+_shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -228,7 +229,7 @@ def only_user(node: Node) -> Node | None:
 def is_borrowed(node: Node) -> bool:
     """Tells whether a tensor lies in the memory of one of the graph's inputs."""
     given = map(value, node.graph.find_nodes(op="placeholder"))
-    return any(isinstance(each, Tensor) and torch._C._is_alias_of(each, value(node)) for each in given)
+    return any(isinstance(each, Tensor) and _shares_memory(each, value(node)) for each in given)
 
 
 def is_handed_out(node: Node) -> bool:
@@ -238,7 +239,7 @@ def is_handed_out(node: Node) -> bool:
         made, given = value(user), value(node)
         if not isinstance(made, Tensor) or not isinstance(given, Tensor):
             return isinstance(made, tuple | list) or name(user) == "getitem"
-        return name(user) in ("contiguous", "reshape") or torch._C._is_alias_of(made, given)
+        return name(user) in ("contiguous", "reshape") or _shares_memory(made, given)
 
     return any(user.op == "output" or (may_be_view(user) and is_handed_out(user)) for user in node.users)
 
