@@ -168,7 +168,8 @@ _SYMPTOMS = (
         "no flash attention",
         ATTENTION_FALLBACK,
         "The flash-attn package has no kernels for this card.",
-        'Use PyTorch\'s own attention, as with `attn_implementation="sdpa"`.',
+        'Use PyTorch\'s own attention, as with `attn_implementation="sdpa"`. On a Radeon, flash-attn can '
+        "instead be built and run with `FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE`.",
         "error",
     ),
     _S(
