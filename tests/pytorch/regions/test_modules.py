@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import io
+import pickle
 import random
 import sys
 import threading
@@ -282,7 +283,10 @@ def test_copies_pickles_scripts_and_the_scripts_own_compiler_see_stock():
             assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
             assert torch._dynamo.config.get_config_copy() == settings
             torch.save(model, file := io.BytesIO())
-            assert b"uncliff" not in file.getvalue()
+            # The second is what pickling the class by value would add.
+            cells = [it.cell_contents for it in Block.forward.__closure__]
+            by_value = pickle.dumps([each for each in cells if not inspect.isfunction(each)])
+            assert b"uncliff" not in file.getvalue() + by_value
             assert (inspect.signature(model.forward), set(vars(model))) == (signature, attributes)
             compiled = torch.compile(
                 model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
