@@ -77,6 +77,27 @@ def test_a_draw_that_reads_no_tensor_happens_in_the_forward_pass_alone():
     assert replayed(lambda x: x * torch.rand(4), script).served == 1
 
 
+def test_a_dropout_that_is_switched_off_gives_its_very_input():
+    def script(model):
+        return model(x := torch.randn(4)), x
+
+    assert replayed(lambda x: F.dropout(x, training=False).relu_() * 2, script).served == 1
+
+
+def test_stock_and_a_region_update_the_same_statistics_before_one_backward_pass():
+    norm, scale = nn.BatchNorm1d(4), torch.ones(4)
+
+    def function(x):
+        scale.data.mul_(1)
+        return norm(x) * scale
+
+    def script(model):
+        x = leaf(8, 4)
+        return torch.autograd.grad((function(x) * model(x.sin())).mean(), x)
+
+    assert replayed(function, script).served == 1
+
+
 def test_inputs_change_before_a_backward_pass_through_only_some_results():
     def script(model):
         x, unused, shift = leaf(4), leaf(4), torch.randn(4)

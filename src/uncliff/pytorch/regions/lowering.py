@@ -21,6 +21,7 @@ _SETTINGS = {
     "enable_autograd_cache": False,
 }
 _OWN_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")  # Of AOTAutograd's kinds of output.
+_UNVERSIONED_WRITERS = ("batch_norm", "instance_norm", "_get_data_attr")
 _ENCODER_LAYER, _KEY_PADDING = "_transformer_encoder_layer_fwd", 1  # The second is a type of mask.
 
 
@@ -34,8 +35,9 @@ def lower(
 
     from uncliff.pytorch.regions import fusion
 
+    _remove_idle_dropout(graph)
     _decline_what_would_show(graph, example_inputs)
-    reference = Reference(graph, example_inputs)
+    reference, unversioned = Reference(graph, example_inputs), _written_without_versions(graph)
     plain: list[Boxed] = []
 
     def build(aten: GraphModule, inputs: Sequence[Any], make: Build = strategy.build) -> Any:
@@ -90,7 +92,39 @@ def lower(
     if plain and not torch.is_grad_enabled() and not reference.autocast_dtypes:
         reference.is_plain = True  # AOTAutograd's wrappers would have nothing to do.
         return lambda *inputs: plain[0]([*inputs]), reference
+    if places := [place for place in reference.written if place in unversioned]:
+        compiled = _keeping_versions(compiled, places)
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
+
+
+def _remove_idle_dropout(graph: GraphModule) -> None:
+    """Removes each dropout that is switched off. Stock returns its very input, and a trace would return a copy."""
+    for node in graph.graph.find_nodes(op="call_function", target=nn.functional.dropout):
+        given = dict(zip(("input", "p", "training"), node.args, strict=False), **node.kwargs)
+        if given.get("p") == 0 or given.get("training") is False:
+            node.replace_all_uses_with(given["input"])  # type: ignore[arg-type]
+            graph.graph.erase_node(node)
+    graph.recompile()
+
+
+def _written_without_versions(graph: GraphModule) -> set[int]:
+    """Gives the places of the inputs that stock may write to unseen by autograd, such as running statistics."""
+    return {
+        place
+        for place, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if any(getattr(user.target, "__name__", "") in _UNVERSIONED_WRITERS for user in node.users)
+    }
+
+
+def _keeping_versions(compiled: Callable[..., Any], places: list[int]) -> Any:
+    """Hides the writes to these inputs from autograd, since an earlier call on stock may have saved them."""
+
+    def run(*inputs: Any) -> Any:
+        tensors = tuple(inputs[place] for place in places if not inputs[place].is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(tensors):
+            return compiled(*inputs)
+
+    return run
 
 
 def _for_any_gradient(build: Build, aten: GraphModule, inputs: Sequence[Any]) -> Boxed:
