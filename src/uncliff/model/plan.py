@@ -121,6 +121,7 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     inter_op_threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
 
 
+TRACER_BYTES = 130 * 2**20  # To import Dynamo and trace once, without Triton.
 OptimizerForm = Literal["loop", "foreach", "fused"]
 CLIPPING = "clipping"  # Of gradients. It is raced like the rule of an update.
 LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
@@ -145,6 +146,10 @@ class Region(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if (self.kind == "module") != (self.strategy in get_args(ModuleStrategy)):
             raise ValueError(f'"{self.strategy}" is no strategy for the kind "{self.kind}"')
+
+
+def can_load_tracer(peak_bytes: int) -> bool:
+    return (MOST_MEMORY_GROWTH - 1) * peak_bytes >= TRACER_BYTES
 
 
 def entries_from(races: list[Race]) -> list[PlanEntry]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.inprocess.user_code import frames
-from uncliff.model.plan import Region, RegionDecision
+from uncliff.model.plan import Region, RegionDecision, can_load_tracer
 from uncliff.pytorch.hooks.dynamo import uses_compiler
 from uncliff.pytorch.hooks.observer import current_observer, unobserved
 from uncliff.pytorch.policies.auto_races import is_rank, may_have_clients
@@ -27,6 +27,7 @@ from uncliff.pytorch.regions.trials import RegionTrial
 from uncliff.race.ledger import Ledger
 from uncliff.race.timer import typical_seconds
 from uncliff.system.decision_cache import DecisionCache
+from uncliff.system.usage import process_usage
 
 _TRACE_SECONDS, _SECONDS_A_MODULE, _IMPORT_SECONDS = 0.3, 0.05, 2.0
 _DYNAMIC_FACTOR = 2.5
@@ -37,7 +38,7 @@ _QUICK_CALL_SECONDS, _TELLING_CALLS = 3e-4, 50  # A trace's guards would eat the
 _FEWEST_TURNS, _AMPLE_TURNS, _AMPLE_SECONDS = 4, 30, 0.5
 _TURNS_WITHOUT_BACKWARD = 100  # After so many, none is coming.
 _LEAST_SPEEDUP = 1.08  # No proof follows, so the margin is wider than a plan's.
-_CALL_IMPL = "_call_impl"
+_CALL_IMPL, _TRACER = "_call_impl", "torch._dynamo"
 
 
 @dataclass
@@ -65,7 +66,7 @@ class _Account:
     @property
     def cost_seconds(self) -> float:
         factor = _DYNAMIC_FACTOR if len(self.sizes) > 1 and not self.is_decided else 1
-        return factor * self.region.compile_seconds + _IMPORT_SECONDS * ("torch._dynamo" not in sys.modules)
+        return factor * self.region.compile_seconds + _IMPORT_SECONDS * (_TRACER not in sys.modules)
 
 
 class AutoRegions:
@@ -86,7 +87,8 @@ class AutoRegions:
         accounts = list(self._accounts.values())
         waiting = [each.cost_seconds for each in accounts if each.is_costly and not each.trial]
         is_our_turn = self._ledger.races > self._races_before
-        self._ledger.reserved_seconds = min(waiting, default=0.0) if is_our_turn else 0.0
+        is_due = waiting and is_our_turn and _has_room_for_tracer()
+        self._ledger.reserved_seconds = min(waiting) if is_due else 0.0
         useless = {each.region.target for each in accounts if each.is_closed}
         useless -= {each.region.target for each in accounts if not each.is_closed}
         self._hook((self._hooked - useless) | set(itertools.islice(self._new_classes(), 1)))
@@ -168,7 +170,8 @@ class AutoRegions:
     def _begin(self, account: _Account) -> None:
         with self._ledger.working():
             # A trace would hold up a request or the other ranks, and a script that compiles has made its choice.
-            account.is_closed = may_have_clients() or is_rank() or uses_compiler()
+            is_barred = may_have_clients() or is_rank() or uses_compiler()
+            account.is_closed = is_barred or not _has_room_for_tracer()
         if account.is_closed:
             return
         account.region = replace(account.region, dynamic=account.region.dynamic or len(account.sizes) > 1)
@@ -234,6 +237,10 @@ class AutoRegions:
 
 def _wins(region: Region) -> bool:
     return region.speedup >= _LEAST_SPEEDUP
+
+
+def _has_room_for_tracer() -> bool:
+    return _TRACER in sys.modules or can_load_tracer(process_usage().peak_memory_bytes)
 
 
 def _trains(module: nn.Module) -> bool:

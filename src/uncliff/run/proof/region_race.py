@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import MOST_MEMORY_GROWTH, ModuleStrategy, Region
+from uncliff.model.plan import MOST_MEMORY_GROWTH, TRACER_BYTES, ModuleStrategy, Region, can_load_tracer
 from uncliff.model.trials import ModuleTrial
 from uncliff.model.units import size
 from uncliff.process.import_hooks import is_installed
@@ -28,7 +28,6 @@ from uncliff.run.recording.recording import Recording
 _RUNS = 3  # That trace: the race, the proof, and its checks or a second round.
 _USUAL_TRACING_SECONDS = 8.0  # In each, however little time is left.
 _INDUCTOR_SECONDS, _INDUCTOR_FACTOR = 30.0, 8.0  # To start with an empty cache, and times the tracing.
-_TRACER_BYTES = 130 * 2**20  # To import Dynamo and trace once, without Triton.
 _LEAST_SPEEDUP = 1.05
 _LAUNCH_SECONDS, _LEAST_IDLE_SHARE = 1e-5, 0.1
 _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
@@ -37,7 +36,7 @@ _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
 def seconds_for_regions(first: Recording, step_seconds: float) -> float:
     """Estimates what regions will add to a default run, for which the operators' races leave time."""
     chosen = choose_regions(module_calls(first), step_seconds, _USUAL_TRACING_SECONDS)
-    is_raced = chosen and _has_room_for_tracer(first)
+    is_raced = chosen and has_room_for_tracer(first)
     return first.overhead_seconds + _RUNS * tracing_seconds(chosen) if is_raced else 0.0
 
 
@@ -49,9 +48,9 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     chosen = choose_regions(calls, step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS)))
     if not chosen or confirmer.has_mixed_ranks:  # Ranks that rounded differently would drift apart.
         return
-    if not _has_room_for_tracer(first):
+    if not has_room_for_tracer(first):
         evidence.notes.append(
-            f"Regions were not tried: PyTorch's tracer would add {size(_TRACER_BYTES)} or more to a peak of "
+            f"Regions were not tried: PyTorch's tracer would add {size(TRACER_BYTES)} or more to a peak of "
             f"{size(first.peak_memory_bytes)}, and a plan may add {MOST_MEMORY_GROWTH - 1:.0%}."
         )
         return
@@ -78,9 +77,8 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     add_winners(evidence, chosen, rivals, run)
 
 
-def _has_room_for_tracer(first: Recording) -> bool:
-    room = (MOST_MEMORY_GROWTH - 1) * first.peak_memory_bytes
-    return first.on_gpu or first.state.has_tracer or room >= _TRACER_BYTES
+def has_room_for_tracer(first: Recording) -> bool:
+    return first.on_gpu or first.state.has_tracer or can_load_tracer(first.peak_memory_bytes)
 
 
 def _compiling_seconds(chosen: list[Choice]) -> float:

@@ -5,6 +5,10 @@
  * allocator otherwise stays as it is. A block from before the pool is told by its address. */
 #pragma once
 
+#ifndef _DEFAULT_SOURCE
+#define _DEFAULT_SOURCE /* For madvise. It must precede every system header. */
+#endif
+
 #include "platform.h"
 
 #if defined(__GLIBC__) && defined(__LP64__) && (defined(ON_X86) || defined(ON_ARM))
