@@ -156,8 +156,19 @@ def test_an_encoder_still_gives_zeros_for_padding():
 
 
 def test_a_plan_drops_a_new_trace_that_differs_from_stock(monkeypatch):
-    monkeypatch.setitem(STRATEGIES, "replay", Strategy("replay", lambda *_: lambda inputs: [inputs[0] + 1]))
-    x = torch.randn(4)
+    monkeypatch.setitem(STRATEGIES, "replay", Strategy("replay", lambda *_: lambda inputs: [inputs[-1] + 1]))
+    x = torch.randn(4, 4)
     with contextlib.ExitStack() as undo:
         modules.apply_module_regions([Region("module", "Calling", "replay", 2.0)], undo)
-        assert torch.equal(Calling(torch.sin)(x), x.sin())
+        assert torch.equal(Calling(torch.sin)(x), x + 1)  # The race has checked the first.
+        assert torch.equal(Calling(torch.cos)(x), x.cos())
+
+
+def test_a_frozen_batch_norm_trains_under_autocast():
+    def script(model):
+        x = leaf(2, 4, 5, 5)
+        with torch.autocast("cpu"):
+            y = model(x.bfloat16())
+        return torch.autograd.grad(y.sum(), x)
+
+    assert replayed(nn.BatchNorm2d(4).eval(), script).served == 1

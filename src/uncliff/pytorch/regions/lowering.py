@@ -102,7 +102,7 @@ def _remove_idle_dropout(graph: GraphModule) -> None:
     for node in graph.graph.find_nodes(op="call_function", target=nn.functional.dropout):
         given = dict(zip(("input", "p", "training"), node.args, strict=False), **node.kwargs)
         if given.get("p") == 0 or given.get("training") is False:
-            node.replace_all_uses_with(given["input"])  # type: ignore[arg-type]
+            node.replace_all_uses_with(given["input"])
             graph.graph.erase_node(node)
     graph.recompile()
 
@@ -121,7 +121,7 @@ def _keeping_versions(compiled: Callable[..., Any], places: list[int]) -> Any:
 
     def run(*inputs: Any) -> Any:
         tensors = tuple(inputs[place] for place in places if not inputs[place].is_inference())
-        with torch.autograd._unsafe_preserve_version_counter(tensors):
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensors):
             return compiled(*inputs)
 
     return run

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from uncliff.errors import tolerate
 
 RandomState = list[tuple[torch.Generator, Tensor]]
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
@@ -59,9 +60,9 @@ class Reference:
     def writes_to_shared_memory(self, inputs: Sequence[Any]) -> bool:
         """Tells whether an input that the graph writes to overlaps another, which would not see the write."""
         tensors = [each for each in inputs if isinstance(each, Tensor)]
-        storages = [*map(torch._C._storage_address, tensors)]
+        storages = [*map(_storage_address, tensors)]
         for written in (inputs[place] for place in self.written):
-            if storages.count(storage := torch._C._storage_address(written)) > 1:
+            if storages.count(storage := _storage_address(written)) > 1:
                 sharing = (each for each, its in zip(tensors, storages, strict=True) if its == storage)
                 first, last = _span(written)
                 if sum(first <= end and start <= last for start, end in map(_span, sharing)) > 1:

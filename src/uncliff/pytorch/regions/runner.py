@@ -25,7 +25,7 @@ class Runner:
     """Traces calls as they come, and keeps the traces.
 
     With `dynamic`, the arguments' sizes are symbolic from the first trace on: those of `axes`, or else all.
-    With `checks`, each trace is compared with stock on its first call's inputs, and dropped if it differs.
+    With `checks`, a trace that the plan's race may not have seen is dropped if its first call differs from stock.
     `on_traced` is given the seconds of each attempt. Tracing ends when they add up to about `most_seconds`.
     """
 
@@ -71,7 +71,8 @@ class Runner:
             tracer = self._tracers.setdefault(kind, Tracer(self.strategy, self._symbolic))
             made = tracer.trace(forward, module, args, kwargs, self._most_seconds)
             frame = made.bind(module, args, kwargs)
-            if self._checks and frame and (found := compare_with_stock(made, frame)) and not found.passed:
+            is_new = self._checks and (earlier or made.reference.autocast_dtypes)
+            if is_new and frame and (found := compare_with_stock(made, frame)) and not found.passed:
                 raise Declined("its results differ from stock's")
             self._traces[kind] = [*earlier, made]
             self.traces += 1

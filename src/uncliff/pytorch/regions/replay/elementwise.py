@@ -317,7 +317,8 @@ def _glu(out: View, both: View, axis: int) -> list[Loop]:
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(outs: Sequence[View], x: View, *arguments: Any) -> list[Loop]:
     *parameters, _, epsilon = arguments
-    if x.dtype not in FLOATS or any(0 not in each.sizes for each in outs[1:]):
+    # Under autocast, the trace has the wrong dtype for them, and ATen's backward pass would refuse it.
+    if x.dtype not in FLOATS or any(0 not in it.sizes or it.dtype != parameters[2].dtype for it in outs[1:]):
         raise Unsupported("ATen gives the saved statistics.")
     weight, bias, mean, variance = (each and each.unsqueezed(range(1, x.rank - 1)) for each in parameters)
     y = (expression(x) - mean) * (1 / sqrt(expression(variance) + epsilon) * (weight or 1))
