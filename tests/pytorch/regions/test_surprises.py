@@ -1,6 +1,7 @@
 """A script does what the trace did not see, and gets stock's results from a replayed region."""
 
 import contextlib
+import runpy
 
 import pytest
 import torch
@@ -96,6 +97,16 @@ def test_stock_and_a_region_update_the_same_statistics_before_one_backward_pass(
         return torch.autograd.grad((function(x) * model(x.sin())).mean(), x)
 
     assert replayed(function, script).served == 1
+
+
+def test_a_file_that_was_loaded_by_its_path_is_not_run_again(tmp_path, monkeypatch, capsys):
+    path = tmp_path / "loaded_by_path.py"
+    path.write_text("print('loaded')\nSCALE = 2\ndef scaled(x): return x * SCALE\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    scaled = runpy.run_path(str(path), run_name=path.stem)["scaled"]
+    scaled.__globals__["SCALE"] = 3
+    assert "loaded_by_path" in replayed(scaled, lambda model: model(torch.randn(4))).why_declined
+    assert capsys.readouterr().out == "loaded\n"
 
 
 def test_inputs_change_before_a_backward_pass_through_only_some_results():

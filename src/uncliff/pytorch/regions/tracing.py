@@ -155,7 +155,11 @@ class Tracer:
             lookups: dict[str, Callable[..., Any]] = {}
             frame = _frame(forward, module, args, kwargs, lookups)
             capture = convert_frame.preserve_global_state(convert_frame.fullgraph_capture)
-            with positions.looked_up_by_position(lookups), _within(_DYNAMO_SHARE * most_seconds):
+            with (
+                positions.looked_up_by_position(lookups),
+                _within(_DYNAMO_SHARE * most_seconds),
+                _own_globals(),
+            ):
                 captured = capture(call, (), frame)
             self._has_traced = True
             output, graph = captured.graph_capture_output, captured.backend_input
@@ -198,6 +202,30 @@ def _within(seconds: float) -> Iterator[None]:
         return stock(*args, **kwargs)
 
     with mock.patch.object(SubgraphTracer, "create_node", create_node):
+        yield
+
+
+@contextlib.contextmanager
+def _own_globals() -> Iterator[None]:
+    """Declines code that was loaded past `sys.modules`.
+
+    Dynamo finds a function's globals by importing their `__name__`. It would run the file again, and read that copy.
+    """
+    from torch._dynamo import symbolic_convert
+
+    thread, translator = threading.get_ident(), symbolic_convert.InliningInstructionTranslator
+    stock = translator.get_globals_source_and_value
+
+    def checked(reader: Any, variable: str) -> Any:
+        name = reader.f_globals.get("__name__")
+        if threading.get_ident() == thread and name and not name.startswith("namedtuple_"):
+            found = name in sys.modules and symbolic_convert._import_module(name)
+            # A module of another type stands in for the one that it has replaced.
+            if not found or (type(found) is types.ModuleType and vars(found) is not reader.f_globals):
+                raise Declined(f"its code is not that of the imported module {name}")
+        return stock(reader, variable)
+
+    with mock.patch.object(translator, "get_globals_source_and_value", checked):
         yield
 
 
