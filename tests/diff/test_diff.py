@@ -294,7 +294,7 @@ def test_a_bug_report_from_a_comparison_gives_both_sides(diff):
 
 def test_passes_that_were_timed_as_one_are_not_divided(diff):
     problems = (
-        Problem("lstm", "cpu", (operand(8, 36, 64), operand(1, 8, hidden)), {"gradients": True})
+        Problem("lstm", "cpu", (operand(8, 36, 64), operand(1, 36, hidden)), {"gradients": True})
         for hidden in (64, 16)
     )
     sites = [CallSite(each, None, None, None) for each in ("forward", "backward")]
