@@ -103,7 +103,8 @@ def rivals_for(
 def add_winners(evidence: Evidence, chosen: list[Choice], rivals: list[Region], run: Recording) -> None:
     """Adds the race's trials to the evidence, and its winners to the plan."""
     plan, trials = evidence.plan, module_trials(chosen, run)
-    winners = winning_trials(trials, evidence.expected_step_seconds())
+    # Other work on the machine may have slowed the recorded steps, and not these.
+    winners = winning_trials(trials, min([evidence.expected_step_seconds(), *run.step_seconds]))
     evidence.trials = replace(evidence.trials, modules=trials)
     regions = [
         replace(region, speedup=round(won.speedup, 2), compile_seconds=round(won.compile_seconds, 1))
