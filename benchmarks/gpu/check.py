@@ -174,16 +174,8 @@ class Check:
     def test_and_compile(self):
         """Makes the kernels' first calls beside the tests. So those are slower than alone, and the races start warm."""
         seconds, half = self.left(TESTS_END), max(1, self.room // 2)
-        pytest = [
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            "-p",
-            "benchmarks.gpu.outcomes",
-        ]
+        pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        pytest += ["-p", "benchmarks.gpu.outcomes"]
         suites = {"device": ["tests/pytorch/gpu", "-k", "real_gpu"]}
         if self.has_triton and not self.device.startswith("mps"):
             files = sorted((ROOT / "tests/pytorch/kernels/triton").glob("on_device*.py"))
@@ -230,18 +222,8 @@ class Check:
             seconds = self.left(PLANS_END) * MODELS[name] / sum(MODELS[each] for each in names[place:])
             # Besides its budget, this starts four processes, and may give the libraries half as long again.
             budget, plan = max(5, (seconds - 24) / 1.5), self.folder / f"{name}.plan.json"
-            run = [
-                "run",
-                "--no-confirm",
-                "--steps",
-                5,
-                "--budget",
-                budget,
-                "--plan",
-                plan,
-                "-o",
-                "{job}/report.json",
-            ]
+            run = ["run", "--no-confirm", "--steps", 5, "--budget", budget]
+            run += ["--plan", plan, "-o", "{job}/report.json"]
             job = self.job(["-m", "uncliff", *run, *self.script(name)], self.left(PLANS_END))
             if not (arm := job.finish()):
                 applied = ["-m", "uncliff", "apply", "--plan", plan, *self.script(name, "--new-size")]

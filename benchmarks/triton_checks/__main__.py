@@ -22,12 +22,7 @@ from benchmarks.triton_checks.assembly import CHIPS, Case, compile_call, threads
 from uncliff.pytorch.kernels.triton.chips import has_target
 from uncliff.pytorch.kernels.triton.device.products import THREADS_FOLLOW_FIRST_AXIS
 
-FAMILIES = (
-    "attention",
-    "matmul",
-    "convolution",
-    "sums",
-)  # fmt: skip
+FAMILIES = ("attention", "matmul", "convolution", "sums")
 
 
 def report(case: Case) -> bool:

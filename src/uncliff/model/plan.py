@@ -198,9 +198,7 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     entries: list[PlanEntry] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     seen_layers: str = ""  # Digests, which tell a layer that was left to stock from one that was never seen.
-    other_machines: list[Plan] = field(
-        default_factory=list
-    )  # In a mixed cluster: each further kind of rank's.
+    other_machines: list[Plan] = field(default_factory=list)  # For a mixed cluster's other kinds of rank.
 
     @property
     def module_regions(self) -> list[Region]:

@@ -110,9 +110,8 @@ def _verdict(evidence: Evidence, findings: list[Finding]) -> tuple[Verdict, str]
     if bypasses_dispatcher(profile) and not slow:
         why = "the step's kernels bypass PyTorch's dispatcher, as a replayed graph's do"
         return "inconclusive", f"inconclusive: {why}. `uncliff trace` can judge a profile of it."
-    searched = any(
-        finding.code == "kernel-search" for finding in findings
-    )  # Which says nothing of later steps.
+    # A slow search says nothing of later steps.
+    searched = any(finding.code == "kernel-search" for finding in findings)
     if pace is None or not (profile.steady or (slow and not searched) or healthy):
         why = (
             "no step repeated, so first calls may be all that was timed"

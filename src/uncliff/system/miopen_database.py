@@ -17,10 +17,7 @@ import msgspec
 from uncliff.system.cache import cache_folder
 
 PATH_VARIABLE = "MIOPEN_USER_DB_PATH"
-NO_SEARCH = {
-    "MIOPEN_FIND_MODE": "FAST",
-    "MIOPEN_FIND_ENFORCE": "NONE",
-}  # The second would overrule the first.
+NO_SEARCH = {"MIOPEN_FIND_MODE": "FAST", "MIOPEN_FIND_ENFORCE": "NONE"}  # The second can overrule the first.
 NETWORKED = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph", "wekafs", "panfs")
 _FILE_NAME = re.compile(r"\w[\w.+-]{0,200}\.(udb|ufdb)(\.txt)?")
 _COPY_NAME = re.compile(r"uncliff-miopen-[0-9a-f]{16}")

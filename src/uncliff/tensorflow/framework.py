@@ -61,9 +61,8 @@ class _TensorFlow:
     def run_benchmark(self, folder: str, started: float) -> None:
         from uncliff.bench.child import serve_job
 
-        def events(
-            job: BenchJob,
-        ) -> Iterator[BenchEvent]:  # A failed import is reported as the job's failure.
+        def events(job: BenchJob) -> Iterator[BenchEvent]:
+            # Imported here, so that a failure is reported as the job's.
             from uncliff.tensorflow.bench.jobs import carry_out
 
             yield from carry_out(job, started)

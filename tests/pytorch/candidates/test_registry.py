@@ -36,9 +36,8 @@ def _names(problem: Problem, unsafe: bool = False) -> list[str]:
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_common_problem_has_few_candidates(dtype: str) -> None:
-    most = (
-        11 if dtype != "float32" and limits.computes_in(dtype, "cpu") else 7
-    )  # Rewrites in the dtype join in.
+    # Where the CPU computes in a half precision, the rewrites in that dtype join in.
+    most = 11 if dtype != "float32" and limits.computes_in(dtype, "cpu") else 7
     for problem in _common_problems(dtype):
         assert 1 <= len(_names(problem)) <= most, (problem, _names(problem))
 

@@ -41,9 +41,7 @@ class Candidate:
     operators: Collection[str] | None = None  # The only ones that it is asked about. None means all.
     compiles: bool = False  # Its first call of a problem may take seconds.
     compiles_each_shape: bool = False  # So it races last, only for much of a step, and serves no range.
-    skips_search: bool = (
-        False  # It calls PyTorch's convolution, but in a way that starts no library's search.
-    )
+    skips_search: bool = False  # It calls PyTorch's convolution in a way that starts no library's search.
     last_resort: bool = False  # Costly to try: not beside a native kernel, or one that is far ahead.
     risk: str | None = None  # How it can give a wrong result on some data, as a clause.
 

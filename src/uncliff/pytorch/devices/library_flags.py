@@ -98,9 +98,7 @@ def is_deterministic() -> bool:
 def allows_tf32(*, convolution: bool) -> bool:
     try:
         return bool(_C._get_cudnn_allow_tf32() if convolution else _C._get_cublas_allow_tf32())
-    except (
-        RuntimeError
-    ) as error:  # The script has used `fp32_precision`, which the older flags cannot express.
+    except RuntimeError as error:  # The script has set `fp32_precision`, which these flags cannot express.
         raise_if_interruption(error)
         return bool(_C._get_fp32_precision_getter("cuda", "conv" if convolution else "matmul") == "tf32")
 

@@ -202,9 +202,8 @@ class AutoKernels:
             if torch.are_deterministic_algorithms_enabled() or (not has_run and is_capturing()):
                 return stock()(*operands)
             saving, usage.useful = savings.get(entry.problem), True
-            is_warm = has_run or (
-                entry.reach is not None and entry.problem in savings
-            )  # Sizes may never repeat.
+            # Sizes may never repeat, so a call of the same entry at another size counts.
+            is_warm = has_run or (entry.reach is not None and entry.problem in savings)
             if saving is None and is_warm and not is_capturing() and self._hooks.may_wait_for_gpu(usage):
                 result, seconds = timed_on(lambda: winner(*operands), problem.device)
                 savings[entry.problem] = saving = seconds * (entry.speedup - 1) / amount

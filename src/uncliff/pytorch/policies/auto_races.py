@@ -79,9 +79,8 @@ class AutoRaces:
         gpu = gpu_of(problem.device)
         skip = [name for name, each in all_candidates().items() if gpu and each.waits_for_device]
         if gpu:
-            if all(
-                each.name in skip for each, _ in candidates_for(problem)
-            ):  # A worker would take many seconds.
+            # With nothing to race, starting a worker would waste many seconds.
+            if all(each.name in skip for each, _ in candidates_for(problem)):
                 return Race(problem, group.leader.call_seconds, [])
             gpu.wait()
             needed = _COPIES * held_bytes(problem) + _GPU_RUNTIME_BYTES

@@ -18,7 +18,7 @@ from uncliff.operators.problem import ATTENTION, Problem
 from uncliff.operators.sizes import Operands, row_major
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.devices import device_name
-from uncliff.pytorch.hooks import attention
+from uncliff.pytorch.hooks.attention import backend_for
 from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.hooks.substitute import substitute, writes_in_place
@@ -177,9 +177,8 @@ def _is_laid_out_as(raced: Problem, problem: Problem) -> bool:
     ends differ likewise.
     """
     if problem.operator == ATTENTION:
-        return raced == problem or attention.backend_for(raced, problem.device) == attention.backend_for(
-            problem, problem.device
-        )
+        device = problem.device
+        return raced == problem or backend_for(raced, device) == backend_for(problem, device)
     layers = [each for each in map(Convolution.of, (raced, problem)) if each]
     if not layers or layers[0] == layers[1]:
         return True

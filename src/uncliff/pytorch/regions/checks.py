@@ -91,7 +91,8 @@ def _layout(value: Any) -> object:
 
 def _difference(ours: _Results, stock: _Results) -> float:
     with torch.no_grad():
-        return max(relative_difference(tuple(ours[part]), tuple(stock[part])) for part in (0, 1))  # type: ignore[arg-type]
+        of_outputs = relative_difference(tuple(ours.outputs), tuple(stock.outputs))
+        return max(of_outputs, relative_difference(tuple(ours.gradients), tuple(stock.gradients)))
 
 
 def _noise_like(tensor: Tensor) -> Tensor:

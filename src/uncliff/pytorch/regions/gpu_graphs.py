@@ -93,9 +93,8 @@ def _in_pieces(gpu: GpuRuntime, whole: GraphModule, changing: set[Any]) -> Boxed
             continue
         touched = any(changing & _symbols_of(each) for each in (node, *node.all_input_nodes))
         pieces[node] = number = number + (number % 2 != touched)
-        kernels[number] += isinstance(node.meta.get("val"), Tensor | tuple) and not getattr(
-            node.target, "is_view", 0
-        )
+        is_view = getattr(node.target, "is_view", False)
+        kernels[number] += isinstance(node.meta.get("val"), Tensor | tuple) and not is_view
     recorded = [each for each, count in kernels.items() if each % 2 == 0 and count >= _FEWEST_KERNELS]
     if 2 * sum(kernels[each] for each in recorded) < kernels.total():
         return None

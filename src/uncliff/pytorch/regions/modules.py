@@ -30,15 +30,14 @@ Handler = Callable[[CallKind, Forward, nn.Module, tuple[Any, ...], dict[str, Any
 Handlers = Mapping[str, Mapping[str, Handler]]
 
 OLDEST_PYTORCH = "2.10"
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit", "torch.fx")
 # For tracing: a factor on the region's `compile_seconds`, and seconds beyond. A plan meets new sizes and modes.
 _TRIAL_ALLOWANCE, _PLAN_ALLOWANCE = (3.0, 10.0), (10.0, 60.0)
 
 _lock = threading.RLock()
 _layers: dict[object, Handlers] = {}  # The latest serves.
 _serving: Handlers = {}
-_hooked: dict[
-    type, tuple[Forward, Forward]
-] = {}  # By the class that defines it: stock's `forward`, and ours.
+_hooked: dict[type, tuple[Forward, Forward]] = {}  # Stock's `forward` and ours, by the class that has it.
 
 
 def is_supported() -> bool:
@@ -50,9 +49,6 @@ def can_hook(module: nn.Module) -> bool:
     kind = type(module)
     plain = isinstance(inspect.getattr_static(kind, "forward"), types.FunctionType)
     return plain and "forward" not in vars(module) and not kind.__module__.startswith(_WRAPPERS)
-
-
-_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit", "torch.fx")
 
 
 def handle_calls(handlers: Handlers, undo: contextlib.ExitStack) -> None:

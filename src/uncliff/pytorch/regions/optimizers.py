@@ -106,8 +106,10 @@ def _swap(choose: Chooser, undo: ExitStack) -> None:
 
 
 def _choose_by_latest(rule: str, stock: OptimizerForm, parameters: list[Tensor], update: Update) -> None:
-    latest = _choosers[-1:]  # The script may have kept a replacement by its name.
-    latest[0](rule, stock, parameters, update) if latest else update(stock)
+    if latest := _choosers[-1:]:
+        latest[0](rule, stock, parameters, update)
+    else:  # The script has kept a replacement by its name.
+        update(stock)
 
 
 def _install(choose: Chooser, undo: ExitStack) -> None:

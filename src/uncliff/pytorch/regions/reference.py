@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from uncliff.errors import tolerate
 
 RandomState = list[tuple[torch.Generator, Tensor]]
+_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
@@ -120,9 +121,8 @@ def with_stocks_layouts(
         outputs = list(compiled(*given))
         for place, order in orders.items():
             ours = outputs[place]
-            outputs[place] = torch.empty_permuted(
-                ours.shape, order, dtype=ours.dtype, device=ours.device
-            ).copy_(ours)
+            target = torch.empty_permuted(ours.shape, order, dtype=ours.dtype, device=ours.device)
+            outputs[place] = target.copy_(ours)
         return outputs
 
     return run if orders else compiled
@@ -171,9 +171,6 @@ def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> C
         return outputs
 
     return run
-
-
-_MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 def _versions(inputs: Sequence[Any]) -> list[int]:

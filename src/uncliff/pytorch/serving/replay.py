@@ -73,9 +73,7 @@ class Replayer:
         self._requests = [each for each in requests if each.kept and not each.obstacle]
         self._models: dict[int, tuple[torch.nn.Module, list[Tensor]]] = {}
         self._thread = threading.get_ident()
-        self._runners: dict[
-            tuple[str, str], Runner
-        ] = {}  # By target and kind of call. They keep their traces.
+        self._runners: dict[tuple[str, str], Runner] = {}  # By target and kind of call.
         self._by_tape = self._on_stock = False
         self._policy: dispatch.Policy | None = None
         self._composites: dict[Problem, Kernel] = {}

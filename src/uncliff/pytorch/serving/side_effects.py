@@ -80,9 +80,8 @@ def _check_users_code(frame: FrameType) -> None:
     if names & _CHANGING_NAMES or any(each.opname in stores for each in instructions):
         raise SideEffect(f"its model may keep state or draw random numbers at {line_of(frame)}")
     outer = [frame.f_globals.get(each.argval) for each in instructions if each.opname == "LOAD_GLOBAL"]
-    is_inline = code.co_name.endswith(
-        ("comp>", "genexpr>")
-    )  # Its variables are of a function that has passed.
+    # A comprehension's variables are those of a function that has already been checked.
+    is_inline = code.co_name.endswith(("comp>", "genexpr>"))
     outer += [frame.f_locals.get(name) for name in code.co_freevars if not is_inline]
     if code.co_argcount and isinstance(first := frame.f_locals.get(code.co_varnames[0]), Module):
         outer.append(type(first))

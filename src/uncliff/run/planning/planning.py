@@ -126,9 +126,8 @@ def make_plan(
     # More threads than CPUs would distort every race. Otherwise races come first: a kernel that is slow
     # on many threads is better replaced than given fewer.
     oversubscribed = evidence.profile.threads > usable_cpus()
-    guessing = (
-        NO_SEARCH if evidence.profile.has_long_searches else {}
-    )  # The script's own times say what they cost.
+    # A long search is not repeated, since the script's own times say what it costs.
+    guessing = NO_SEARCH if evidence.profile.has_long_searches else {}
     with (
         empty_caches(wanted=evidence.profile.searches_at_new_sizes) as caches,
         contextlib.closing(_worker(evidence, caches | guessing)) as worker,

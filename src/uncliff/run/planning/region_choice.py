@@ -62,10 +62,8 @@ def module_calls(recording: Recording) -> list[ModuleCalls]:
     outermost: list[ModuleCalls] = []
     for called in recording.events(ModuleCalled):
         if own := times.get(called.index):
-            calls, scale = (
-                sum(each.calls for each in own),
-                (_BOTH_PASSES if called.trains else 1) / len(steps),
-            )
+            calls = sum(each.calls for each in own)
+            scale = (_BOTH_PASSES if called.trains else 1) / len(steps)
             seconds = scale * sum(each.seconds for each in own)
             light = seconds - scale * sum(each.heavy_seconds for each in own)
             operators = sum(each.operators for each in own) / calls

@@ -226,9 +226,7 @@ class Confirmer:
     def _leaner(self, plan: Plan, pairs: list[_Pair], runners_up: RunnersUp) -> Plan | None:
         """Gives a plan that needs less memory, if this one needs too much and there is another."""
         stock_bytes, plan_bytes = _peaks(pairs)
-        excess = (
-            plan_bytes - pairs[0][1].packed_weight_bytes - stock_bytes
-        )  # Those copies have their own cap.
+        excess = plan_bytes - pairs[0][1].packed_weight_bytes - stock_bytes  # Those have their own cap.
         if (growth := excess / stock_bytes) <= MOST_MEMORY_GROWTH - 1:
             return None
         found = memory.leaner(plan, excess, f"peak memory grew by {growth:.0%}", runners_up)
@@ -255,9 +253,8 @@ class Confirmer:
             return _digests(self.repeat("Measuring stock's own sensitivity", "perturb", plan))
 
         agreement = judged(first)
-        if (
-            agreement.status == "differ" and stock is first
-        ):  # That could not show a script that does not repeat.
+        # The first run alone cannot show that the script does not repeat itself.
+        if agreement.status == "differ" and stock is first:
             agreement = judged(self._stock())
         # Digests miss all but the first tokens of a generation, and the gradients of a lone step.
         generates = first.kind == "generate" or not all(theirs)

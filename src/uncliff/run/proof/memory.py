@@ -21,9 +21,8 @@ def leaner(plan: Plan, excess_bytes: int, why: str, runners_up: RunnersUp) -> tu
     """Returns the next plan to try, with a note on what changed, or None if nothing is left to give up."""
     settings = plan.settings
     if settings.xla in ("fusible", "whole"):
-        return replace(
-            plan, settings=replace(settings, xla=None)
-        ), f"The XLA setting was dropped: with it, {why}."
+        plan = replace(plan, settings=replace(settings, xla=None))
+        return plan, f"The XLA setting was dropped: with it, {why}."
     has_foreach = any(each.strategy == "foreach" for each in plan.regions)
     # Only PyTorch has regions, and there the setting has a bound, so they are the likelier cause.
     if settings.keep_freed_memory and not (has_foreach or plan.module_regions):

@@ -109,9 +109,7 @@ class ScriptRunner:
                 self._input.feed(run.process.stdin)
                 oversee(run)
                 events = run.events()
-            refusal = (
-                sandbox.refusal if sandbox and shown else ""
-            )  # A repeat that is refused has just failed.
+            refusal = sandbox.refusal if sandbox and shown else ""  # A refused repeat has just failed.
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
             last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         if refusal and not (isolation and isolation.fall_back(refusal)):

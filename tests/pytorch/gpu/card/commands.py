@@ -90,11 +90,8 @@ def preload():
     sys.modules["triton"] = None
     for name in _PRELOADED.split():
         importlib.import_module(f"uncliff.{name}")
-    for name in (
-        "_dynamo",
-        "_functorch.aot_autograd",
-        "_inductor.decomposition",
-    ):  # For optimizers and regions.
+    # Optimizers and regions need these.
+    for name in ("_dynamo", "_functorch.aot_autograd", "_inductor.decomposition"):
         importlib.import_module(f"torch.{name}")
     all_candidates()
     _for_life.enter_context(kernels.intercepted())

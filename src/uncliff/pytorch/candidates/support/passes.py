@@ -114,10 +114,9 @@ class ConvolutionPass:
 
 @dataclass(frozen=True)
 class Rewrite:
-    forward: Callable[[ConvolutionPass, Tensor, Tensor, Tensor | None], Tensor] | None  # input, weight, bias
-    backward: (
-        Callable[[ConvolutionPass, Tensor, Tensor, Tensor | None], Tensor] | None
-    )  # output, weight, bias
+    # Each of the first two takes the input or the output, the weight and the bias.
+    forward: Callable[[ConvolutionPass, Tensor, Tensor, Tensor | None], Tensor] | None
+    backward: Callable[[ConvolutionPass, Tensor, Tensor, Tensor | None], Tensor] | None
     weights: Callable[[ConvolutionPass, Tensor, Tensor], Tensor] | None  # input, output
     accepts: Callable[[ConvolutionPass], bool] = lambda layer: True
 

@@ -30,7 +30,7 @@ _LONG_ROW = 15  # Taps, from which a wider piece pays for its registers.
 _SMALL_FILTER = 9  # Taps, up to which the caches can make up for reading each row several times.
 _LARGE_MULTIPLIER = 16  # From which a depthwise layer fills a matrix instruction's columns.
 
-MOST_STAGED_BYTES = 2**30  # A larger copy is made slab by slab.
+_MOST_STAGED_BYTES = 2**30  # A larger copy is made slab by slab.
 DEPTHWISE_NAMES = tuple(_DEPTHWISE)
 GEMM_NAMES = tuple(name + suffix for suffix in ("", _STAGED) for name in _GEMM)
 
@@ -41,7 +41,7 @@ fitted_widths: dict[Hashable, Hashable] = {}
 
 def plan(layer: Layer, name: str, chip: Chip) -> Routine | None:
     staged_bytes = sum(side.positions * side.channels for side in layer.sides_read) * item_bytes(layer.dtype)
-    if layer.fits_32_bits() and not (name.endswith(_STAGED) and staged_bytes > MOST_STAGED_BYTES):
+    if layer.fits_32_bits() and not (name.endswith(_STAGED) and staged_bytes > _MOST_STAGED_BYTES):
         return _plan_whole(layer, name, chip)
     return in_slabs(layer, lambda slab: _plan_whole(slab, name, chip) if slab.fits_32_bits() else None)
 
@@ -58,10 +58,8 @@ def _plan_depthwise(layer: Layer, name: str, chip: Chip) -> Routine | None:
     """Plans a kernel that is fitted to the width, and one for any width. A layer's first call compiles both."""
     if not layer.depthwise:
         return None
-    tile, planner = (
-        _DEPTHWISE[name],
-        plan_depthwise_weights if layer.direction == "weights" else plan_depthwise,
-    )
+    tile = _DEPTHWISE[name]
+    planner = plan_depthwise_weights if layer.direction == "weights" else plan_depthwise
 
     def assumed(layer: Layer) -> Hashable:
         layouts = (side.layout(layer.dtype, wide_rows=True) for side in (layer.source, layer.target))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -20,8 +20,15 @@ from uncliff.pytorch.kernels.triton.arithmetic import (
     usual_arithmetic,
 )
 from uncliff.pytorch.kernels.triton.chips import Chip
-from uncliff.pytorch.kernels.triton.launch import Launch, TooLargeError, hidden, hidden64, on_device_of
-from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, WIDEST_LOAD_BYTES, blocks
+from uncliff.pytorch.kernels.triton.launch import (
+    Launch,
+    TooLargeError,
+    hidden,
+    hidden64,
+    load_unit,
+    on_device_of,
+)
+from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, blocks
 from uncliff.pytorch.kernels.triton.tiles import GEMM_TILES, GemmTile
 from uncliff.pytorch.tensors import Kernel
 
@@ -81,7 +88,7 @@ class _Matrix(NamedTuple):
         """Gives the layout. Loads are full or single, so that a length that varies makes only two kernels."""
         if 1 not in self.strides[1:]:
             return _Layout(-1, 1)
-        axis, unit = 2 if self.strides[2] == 1 else 1, WIDEST_LOAD_BYTES // item_bytes(dtype)
+        axis, unit = 2 if self.strides[2] == 1 else 1, load_unit(dtype)
         whole = math.gcd(unit, self.shape[axis], self.strides[0], self.strides[3 - axis]) == unit
         return _Layout(axis - 1, unit if whole else 1)
 
@@ -105,10 +112,8 @@ class _Product(NamedTuple):
         if not len(left.shape) == len(right.shape) == 2 + problem.operator.startswith("b"):
             return None
         *batch, rows, depth = left.shape
-        shape, (alpha, beta) = (
-            (*batch, rows, right.shape[-1]),
-            (problem.options.get(n, 1) for n in ("alpha", "beta")),
-        )
+        shape = (*batch, rows, right.shape[-1])
+        alpha, beta = (problem.options.get(name, 1) for name in ("alpha", "beta"))
         # With alpha zero, stock leaves a NaN of the product out.
         if right.shape[:-1] != (*batch, depth) or not (_is_factor(alpha) and _is_factor(beta) and alpha):
             return None
@@ -122,7 +127,7 @@ class _Product(NamedTuple):
         if swapped := shape[-1] == 1:
             matrices = [each.transposed for each in (matrices[1], matrices[0], *matrices[2:])]
         addend = matrices[2] if len(matrices) > 2 else None
-        factors = (float(alpha), float(beta))  # type: ignore[arg-type]
+        factors = (float(alpha), float(beta))
         return _Product(problem.dtype, shape, matrices[0], matrices[1], addend, factors, swapped)
 
     @property
@@ -171,7 +176,7 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _is_factor(number: object) -> bool:
+def _is_factor(number: object) -> TypeGuard[float]:
     return isinstance(number, int | float) and (number == 0 or 2.0**-100 < abs(number) < 2.0**100)
 
 

@@ -247,7 +247,7 @@ def _batch_gradients(problem: Problem, norm: _Norm) -> Kernel | None:
     wanted = problem.numbers("output_mask") if native else (True, True, True)
     if not all(saved) or _shared_dtype(norm.input, saved, (norm.channels,)) != "float32":
         return None
-    if not _is_gradient_of(*problem.operands[:2]) or (native and not problem.options["train"]):  # type: ignore[arg-type]
+    if not _is_gradient_of(*map(problem.operand, (0, 1))) or (native and not problem.options["train"]):
         return None
     if any(wanted[1:]) and not problem.operands[2]:
         return None
@@ -267,11 +267,8 @@ def group_norm_kernel(problem: Problem, chip: Chip) -> Kernel | None:
     if len(input.shape) < 2 or groups < 1 or input.shape[1] % groups:
         return None
     norm = _Norm.of(input, chip, groups)
-    if norm is None or (options["N"], options["C"], options["HxW"]) != (
-        norm.sets,
-        norm.channels,
-        norm.positions,
-    ):
+    sizes = options["N"], options["C"], options["HxW"]
+    if norm is None or sizes != (norm.sets, norm.channels, norm.positions):
         return None
     # A GPU's kernel takes parameters of the input's dtype only, and saves its statistics in that.
     if _shared_dtype(input, problem.operands[4 if backward else 1 :], (norm.channels,)) != input.dtype:
@@ -280,9 +277,8 @@ def group_norm_kernel(problem: Problem, chip: Chip) -> Kernel | None:
     if not backward:
         return _forward(norm, saved, options["eps"], 0.0) if isinstance(options["eps"], float) else None
     wanted = problem.numbers("output_mask")
-    if not _shared_dtype(input, problem.operands[2:4], saved.shape) or (
-        any(wanted[1:]) and not problem.operands[4]
-    ):
+    lacks_weight = any(wanted[1:]) and not problem.operands[4]
+    if lacks_weight or not _shared_dtype(input, problem.operands[2:4], saved.shape):
         return None
     return _backward(norm, of_input=bool(wanted[0])) if _is_gradient_of(problem.operand(0), input) else None
 
@@ -298,9 +294,8 @@ def rms_norm_kernel(problem: Problem, chip: Chip) -> Kernel | None:
     rows, columns = input.elements // width, power_of_two_above(width)
     saved = (*input.shape[: -len(normalized)], *[1] * len(normalized))
     epsilon = torch.finfo(torch.float32).eps if problem.options.get("eps") is None else problem.options["eps"]
-    if _shared_dtype(input, problem.operands[-1:], normalized) != input.dtype or not isinstance(
-        epsilon, float
-    ):
+    weight_dtype = _shared_dtype(input, problem.operands[-1:], normalized)
+    if weight_dtype != input.dtype or not isinstance(epsilon, float):
         return None
     if rows > MOST_INDICES or (backward and _shared_dtype(input, problem.operands[2:3], saved) != "float32"):
         return None

@@ -106,8 +106,10 @@ def whole(root: Node) -> None:
 
 
 def _replace(root: Node, hidden: Sequence[Node], function: Any, operands: Any, *arguments: Any) -> None:
-    """Replaces attention. Our kernel saves its operands and its result for the backward pass, where stock may
-    save copies, so it gets copies of those that the script can write to."""
+    """Replaces attention, and copies the operands and the result where the script can write to them.
+
+    Our kernel saves those tensors themselves for the backward pass, where stock may save copies.
+    """
     trains = tensor(root).requires_grad
     operands = [each._replace(is_copied=trains and nodes.is_borrowed(each.node)) for each in operands]
     fused = nodes.replace(root, hidden, function, operands, *arguments)
@@ -144,20 +146,11 @@ def _einsum(node: Node) -> _Product:
     depth = [each for each in left if each not in result]
     require(len(rows) == len(columns) == len(depth) == 1)
     # The scores' order of axes leads, whether they are the result or the left factor.
-    outer.sort(
-        key=(
-            result
-            if result.endswith(rows[0] + columns[0]) and not left.endswith(rows[0] + depth[0])
-            else left
-        ).index
-    )
+    makes_scores = result.endswith(rows[0] + columns[0]) and not left.endswith(rows[0] + depth[0])
+    outer.sort(key=(result if makes_scores else left).index)
     wanted = (outer + rows + depth, outer + depth + columns, outer + rows + columns)
-    require(
-        all(
-            sorted(term) == sorted(set(each))
-            for term, each in zip((left, right, result), wanted, strict=True)
-        )
-    )
+    pairs = zip((left, right, result), wanted, strict=True)
+    require(all(sorted(term) == sorted(set(each)) for term, each in pairs))
     return _Product(
         _Operand(given[0], [left.index(each) for each in wanted[0]]),
         _Operand(given[1], [right.index(each) for each in wanted[1]]),
@@ -297,9 +290,8 @@ def _unrepeated(operand: _Operand) -> _Operand | None:
     if name(node) != "reshape" or name(copies := source(node)) not in ("expand", "repeat"):
         return None
     shape, repeated, once = (list(tensor(each).shape) for each in (node, copies, source(copies)))
-    if len(repeated) != len(shape) + 1 or not equal(
-        once, [*repeated[: heads + 1], 1, *repeated[heads + 2 :]]
-    ):
+    single = [*repeated[: heads + 1], 1, *repeated[heads + 2 :]]
+    if len(repeated) != len(shape) + 1 or not equal(once, single):
         return None
     merged = [*repeated[:heads], repeated[heads] * repeated[heads + 1], *repeated[heads + 2 :]]
     return _Operand(source(copies), operand.axes, heads + 1) if equal(shape, merged) else None

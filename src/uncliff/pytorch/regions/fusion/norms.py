@@ -17,6 +17,7 @@ from uncliff.pytorch.regions.fusion.nodes import hint, name, require, tensor, va
 from uncliff.pytorch.regions.fusion.tails import aten
 
 _TRAINING = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+_FROZEN = aten._native_batch_norm_legit_no_training.default
 _FEWEST_POSITIONS = 16
 
 
@@ -91,9 +92,7 @@ def _norm_before(at: Any, slope: Epilogue, input: Any, mean: Any) -> Node | None
 
 def frozen_result(node: Node) -> Node | None:
     """Gives the output of a batch norm on its running statistics, if that is all that is used of it."""
-    if node.target is not aten._native_batch_norm_legit_no_training.default or isinstance(
-        node.args[-1], Node
-    ):
+    if node.target is not _FROZEN or isinstance(node.args[-1], Node):
         return None
     results = tails.results_of(node)
     is_alone = 0 in results and not any(each.users for place, each in results.items() if place)

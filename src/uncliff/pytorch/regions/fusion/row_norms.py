@@ -156,11 +156,8 @@ def _normalise(
     order: list[int],
 ) -> Tensor:
     input, centres, axis = deviation
-    input, axes = (
-        input.to(torch.promote_types(input.dtype, dtype)),
-        [each for each in range(len(order)) if each != axis],
-    )
-    axes.append(axis)
+    input = input.to(torch.promote_types(input.dtype, dtype))
+    axes = [*(each for each in range(len(order)) if each != axis), axis]
     is_last = axis == len(order) - 1
     weight, bias = (each if each is None else each.flatten().contiguous() for each in (weight, bias))
     arguments = weight, bias, centres, epsilon, [axes.index(each) for each in order]

@@ -23,6 +23,7 @@ from uncliff.pytorch.regions.replay.rules import RULES, Rule
 from uncliff.pytorch.regions.strategy import Declined
 from uncliff.pytorch.regions.winners import is_better_in_aten
 
+_SCALARS = (torch.SymFloat, torch.SymBool, int, float)
 # Their results' places follow from the fake tensors alone.
 _VIEWS = """alias detach diagonal expand permute select slice split split_with_sizes squeeze t transpose unbind
     unfold unsafe_split unsqueeze view _unsafe_view"""
@@ -152,9 +153,6 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         if isinstance(variable, Buffer):
             variable.constant = None  # The call may change it, or return a view that a later one changes.
     return result
-
-
-_SCALARS = (torch.SymFloat, torch.SymBool, int, float)
 
 
 def _rule_for(node: Node, target: OpOverload) -> Rule | None:

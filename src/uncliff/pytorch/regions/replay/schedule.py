@@ -34,15 +34,15 @@ def scheduled(steps: Sequence[Any], outputs: Iterable[Variable]) -> list[Call | 
             written = 0
         run = units[-1]
         assert isinstance(run, list)
-        run.append(
-            loops.encoded(step)
-            if isinstance(step, Loop)
-            else step.encoded()
-            if isinstance(step, Products)
-            else step
-        )
+        run.append(_encoded(step))
         written += sum(hint(each.size_bytes) for each in step.writes)
     return units
+
+
+def _encoded(step: Loop | Products | KernelStep) -> KernelStep:
+    if isinstance(step, Loop):
+        return loops.encoded(step)
+    return step.encoded() if isinstance(step, Products) else step
 
 
 def _pruned(steps: Sequence[Any], needed: set[Variable]) -> list[Any]:

@@ -145,10 +145,8 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
 
 def _mapping_contraction(each: PassTensors, piece: _Piece, sweeps: Sequence[Sweep]) -> Contraction:
     source, weight, target = piece.staging.operand, each.weight, _source_and_target(each)[1]
-    groups, bias_stride = (
-        each.geometry.groups,
-        each.bias.strides[0] if each.bias else 1,
-    )  # The scale follows it.
+    groups = each.geometry.groups
+    bias_stride = each.bias.strides[0] if each.bias else 1  # The scale is read with it too.
     reads, writes = source.shape[1] // groups, target.shape[1] // groups
     write_stride, read_stride = weight.strides[:2]
     if each.direction is Direction.INPUT_GRADIENT:

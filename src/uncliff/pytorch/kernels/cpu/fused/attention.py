@@ -29,7 +29,7 @@ _ARGUMENTS = (
     "bool causal, bool spelled_out, bool hiding_flag, bool adds_to_fill, float fill, float kept_scale, "
     "int[] order"
 )
-_COUNT = 14
+_ARGUMENT_COUNT = 14
 _IN_ORDER = (0, 1, 2, 3)
 
 
@@ -52,7 +52,9 @@ def _launch(arguments: Sequence[Any], made: Sequence[Any], slots: tuple[int | No
         "dtypes": tuple(code_of(each[0]) if each and each[0] != torch.bool else 0 for each in tensors),
         "strides": tuple(tuple(each[1]) if each else (0, 0, 0, 0) for each in tensors),
     }
-    return Launch("attend", "Attention", fields | Options(*arguments[6 : _COUNT - 1])._asdict(), slots)
+    return Launch(
+        "attend", "Attention", fields | Options(*arguments[6 : _ARGUMENT_COUNT - 1])._asdict(), slots
+    )
 
 
 def _plan(*arguments: Any) -> Launch:
@@ -61,23 +63,24 @@ def _plan(*arguments: Any) -> Launch:
         (query.dtype, dense_strides(query.shape, order)),
         (torch.float32, dense_strides(_statistics_shape(query, options), _IN_ORDER)),
     ]
-    return _launch(arguments, made, (0, 1, 2, 3, _COUNT, _COUNT + 1, None, None, None, None, 4, 5))
+    return _launch(
+        arguments, made, (0, 1, 2, 3, _ARGUMENT_COUNT, _ARGUMENT_COUNT + 1, None, None, None, None, 4, 5)
+    )
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
     query, options, order = arguments[0], Options(*arguments[6:-1]), arguments[-1]
-    return empty(query, query.shape, order), empty(
-        query, _statistics_shape(query, options), _IN_ORDER, torch.float32
-    )
+    statistics = empty(query, _statistics_shape(query, options), _IN_ORDER, torch.float32)
+    return empty(query, query.shape, order), statistics
 
 
 def _plan_backward(*arguments: Any) -> Launch:
-    made = [(each.dtype, dense_strides(each.shape, arguments[_COUNT - 1])) for each in arguments[:3]]
-    return _launch(arguments, made, (0, 1, 2, 3, *range(_COUNT, _COUNT + 6), 4, 5))
+    made = [(each.dtype, dense_strides(each.shape, arguments[_ARGUMENT_COUNT - 1])) for each in arguments[:3]]
+    return _launch(arguments, made, (0, 1, 2, 3, *range(_ARGUMENT_COUNT, _ARGUMENT_COUNT + 6), 4, 5))
 
 
 def _allocate_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(empty(each, each.shape, arguments[_COUNT - 1]) for each in arguments[:3])
+    return tuple(empty(each, each.shape, arguments[_ARGUMENT_COUNT - 1]) for each in arguments[:3])
 
 
 ATTENTION = define_native(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _plan, _allocate)
@@ -99,9 +102,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         *tensors, mixed, statistics = ctx.saved_tensors
-        return *ATTENTION_BACKWARD(*tensors, *ctx.options, mixed, statistics, *gradients), *[None] * (
-            _COUNT - 3
-        )
+        found = ATTENTION_BACKWARD(*tensors, *ctx.options, mixed, statistics, *gradients)
+        return *found, *[None] * (_ARGUMENT_COUNT - 3)
 
 
 def _copied(mask: Tensor | None) -> Tensor | None:

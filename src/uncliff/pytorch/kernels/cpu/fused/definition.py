@@ -60,10 +60,8 @@ def define_native(schema: str, plan: Callable[..., Launch], allocate: Callable[.
 
 
 def _prepare(launch: Launch, examples: Tensor | tuple[Tensor, ...]) -> Callable[..., Any]:
-    run, slots = (
-        launcher(launch.kernel, _structure(launch.structure, launch.fields), len(launch.slots)),
-        launch.slots,
-    )
+    slots = launch.slots
+    run = launcher(launch.kernel, _structure(launch.structure, launch.fields), len(slots))
     is_single = isinstance(examples, Tensor)
     made = [examples] if isinstance(examples, Tensor) else examples
     allocate = operands.allocators(

@@ -39,12 +39,9 @@ def _fields(input: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
 
 
 def _allocate_batch(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    dtype, channels, tracks = (
-        _parameter_dtype(input, *arguments[:4]),
-        input.shape[1],
-        arguments[2] is not None,
-    )
-    sizes = channels, channels, *[channels if tracks else 0] * 2
+    dtype, channels = _parameter_dtype(input, *arguments[:4]), input.shape[1]
+    running = 0 if arguments[2] is None else channels
+    sizes = channels, channels, running, running
     statistics = (input.new_empty(size, dtype=dtype) for size in sizes)
     return input.new_empty(input.shape), *statistics, input.new_empty(input.shape if arguments[-1] else 0)
 

@@ -48,14 +48,8 @@ def _forward(problem: Problem, launch: NativeCall, results: tuple[Operand, ...])
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         (input, scale, shift, *running), made = read(tensors), allocate()
         updated = [0 if each is None else each.data_ptr() for each in running]
-        launch(
-            *operands.addresses(input, None, made[0], scale, shift, *made[1:], None),
-            *updated,
-            *updated,
-            0,
-            0,
-            0,
-        )
+        addresses = operands.addresses(input, None, made[0], scale, shift, *made[1:], None)
+        launch(*addresses, *updated, *updated, 0, 0, 0)
         return made
 
     return kernel

@@ -24,9 +24,7 @@ from uncliff.pytorch.recurrent.network import gradients_of
 from uncliff.pytorch.tensors import TensorOperands
 
 _MATH = 0
-_MOST_LINES = (
-    2**25
-)  # Rows or keys of all heads, times wide heads' parts. It keeps every grid within 2^32 threads.
+_MOST_LINES = 2**25  # Rows or keys of all heads. It keeps every grid within 2^32 threads.
 _MOST_SPLIT_ROWS = 2**16  # Each has a program, and a float32 copy of its output.
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from uncliff.operators.problem import ATTENTION, FLOAT_DTYPES, Operand, Problem, item_bytes
+from uncliff.operators.problem import ATTENTION, FLOAT_DTYPES, Operand, Problem
 from uncliff.operators.sizes import Sizes
-from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, WIDEST_LOAD_BYTES, blocks
+from uncliff.pytorch.kernels.triton.launch import load_unit
+from uncliff.pytorch.kernels.triton.layer import MOST_INDICES, blocks
 
 _WIDEST_HEAD = 512
 _SCALES = (2.0**-60, 2.0**60)  # A barred score times any other scale could be NaN or positive.
@@ -43,7 +44,7 @@ class Layer(NamedTuple):
         scale = query[3] ** -0.5 if options.get("scale") is None else options["scale"]
         if not isinstance(scale, int | float) or not _SCALES[0] <= scale <= _SCALES[1]:
             return None
-        unit = WIDEST_LOAD_BYTES // item_bytes(problem.dtype)
+        unit = load_unit(problem.dtype)
         layer = Layer(
             dtype=problem.dtype,
             batch=query[0],
@@ -70,7 +71,7 @@ class Layer(NamedTuple):
 
     @property
     def unit(self) -> int:
-        return WIDEST_LOAD_BYTES // item_bytes(self.dtype)
+        return load_unit(self.dtype)
 
     def _takes(self, mask: Operand) -> bool:
         if self.causal or mask.dtype not in ("bool", "float32", self.dtype) or not 2 <= len(mask.shape) <= 4:

@@ -284,9 +284,8 @@ def uncliff_attention_backward_queries(
         values = _key_lines(value, value_side, group, at, sizes, L)
         products = _dot_products(held_queries, queries, keys, sizes[4], L.width, L)
         scores = _masked(products, mask, mask_side, group, row, at, sizes, scale, 1, L)
-        weights = _weights_again(
-            scores, highest[:, None], scale, L
-        )  # Undivided, they stay in float16's range.
+        # Undivided, the weights stay in float16's range.
+        weights = _weights_again(scores, highest[:, None], scale, L)
         slopes = _dot_products(held_gradients, gradients, values, sizes[5], L.value_width, L) - mean[:, None]
         total = _add_weighted(total, weights * slopes, _part(keys, column, L.width, L), L)
     total *= (inverse * scale)[:, None]
