@@ -9,7 +9,7 @@ import math
 import re
 from dataclasses import replace
 
-from uncliff.operators.convolution import Convolution
+from uncliff.operators.convolution import CONVOLUTION_OPTIONS, Convolution
 from uncliff.operators.problem import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Operand, Option, Problem
 from uncliff.operators.sizes import Sizes
 
@@ -202,10 +202,7 @@ def dense_operand(dtype: str, shape: Sizes, channels_last: bool) -> Operand:
 
 
 def problem_of_pass(layer: Convolution, operator: str, device: str, output_channels_last: bool) -> Problem:
-    options: dict[str, Option] = {
-        name: getattr(layer, name)
-        for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    }
+    options: dict[str, Option] = {name: getattr(layer, name) for name in CONVOLUTION_OPTIONS}
     if operator == CONVOLUTION:
         return Problem(operator, device, (layer.input, layer.weight, None), options)
     if operator == WEIGHT_GRADIENT:

@@ -222,6 +222,9 @@ class RegionChecked(Struct, tag=True):
     seconds: float = 0.0
 
 
+RegionEvent = RegionTraced | RegionTimed | RegionChecked
+
+
 class GpuBusy(Struct, tag=True):
     """Records the GPU's busy time and its launches in the last step."""
 
@@ -280,9 +283,7 @@ Event = (
     | Updated
     | Checked
     | ModuleCalled
-    | RegionTraced
-    | RegionTimed
-    | RegionChecked
+    | RegionEvent
     | GpuBusy
     | Mark
     | SetupEnded

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from uncliff.inprocess.events import Limit, RegionChecked, RegionTimed, RegionTraced
+from uncliff.inprocess.events import Limit, RegionEvent
 from uncliff.model.plan import Plan
 
 
@@ -34,7 +34,7 @@ class RaceRegions(Struct, frozen=True):
 
 
 class RegionsRaced(Struct, frozen=True):
-    events: list[RegionChecked | RegionTimed | RegionTraced]
+    events: list[RegionEvent]
     added_bytes: int = 0  # To the server's memory, mostly by loading the tracer.
 
 

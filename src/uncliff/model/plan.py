@@ -121,6 +121,7 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     inter_op_threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
 
 
+BOTH_PASSES = 2.5  # A module's time in training, as a multiple of its forward pass's.
 TRACER_BYTES = 130 * 2**20  # To import Dynamo and trace once, without Triton.
 OptimizerForm = Literal["loop", "foreach", "fused"]
 CLIPPING = "clipping"  # Of gradients. It is raced like the rule of an update.

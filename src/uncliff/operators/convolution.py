@@ -16,6 +16,8 @@ from uncliff.operators.problem import (
     Problem,
 )
 
+# In the order that ATen's convolutions take them.
+CONVOLUTION_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _PerAxis = tuple[int, ...]
 
 

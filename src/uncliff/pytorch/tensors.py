@@ -54,6 +54,11 @@ def describe_any(value: object) -> Operand | None:
     return Operand(dtype_name(value.dtype), (stored,), (1,))
 
 
+def span_of(tensor: Tensor) -> int:
+    """Counts the elements of memory from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def as_tuple(result: Any) -> tuple[Tensor | None, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from uncliff.model.timing import TimedOperator
 from uncliff.operators import problem as operators
 from uncliff.operators.attention import ATTENTION_BACKWARD
-from uncliff.operators.convolution import Convolution
+from uncliff.operators.convolution import CONVOLUTION_OPTIONS, Convolution
 from uncliff.operators.copies import COPY
 from uncliff.operators.cost import bytes_moved, flops, limit_is_reachable
 from uncliff.operators.family import spellings
@@ -34,7 +34,6 @@ from uncliff.trace.naming import (
 )
 from uncliff.trace.readers.events import Signature
 
-_GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _BACK_ENDS = (
     "conv1d",
     "conv2d",
@@ -193,7 +192,12 @@ def _convolutions(name: str, arguments: Arguments, device: str) -> tuple[Problem
     found = []
     if name in ("convolution", "_convolution"):
         found.append(
-            Problem(operators.CONVOLUTION, device, operands, dict(zip(_GEOMETRY, values[3:9], strict=True)))
+            Problem(
+                operators.CONVOLUTION,
+                device,
+                operands,
+                dict(zip(CONVOLUTION_OPTIONS, values[3:9], strict=True)),
+            )
         )
     elif name in _BACK_ENDS:  # Where a trace was filtered, or a program calls one itself.
         lists = [each for each in values if isinstance(each, tuple)][:3]
@@ -201,10 +205,12 @@ def _convolutions(name: str, arguments: Arguments, device: str) -> tuple[Problem
         groups = next((each for each in values if type(each) is int), 0)
         geometry = (stride, padding, dilation, False, (0,) * len(stride), groups)
         found.append(
-            Problem(operators.CONVOLUTION, device, operands, dict(zip(_GEOMETRY, geometry, strict=True)))
+            Problem(
+                operators.CONVOLUTION, device, operands, dict(zip(CONVOLUTION_OPTIONS, geometry, strict=True))
+            )
         )
     elif name == "convolution_backward" and isinstance(mask := values[10], tuple):
-        options = dict(zip(_GEOMETRY, values[4:10], strict=True))
+        options = dict(zip(CONVOLUTION_OPTIONS, values[4:10], strict=True))
         if mask[0]:
             found.append(Problem(operators.INPUT_GRADIENT, device, operands, options))
         if mask[1]:

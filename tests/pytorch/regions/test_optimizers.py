@@ -12,7 +12,7 @@ from tests.examples import MACHINE
 from uncliff.inprocess.events import Updated
 from uncliff.model.plan import Plan, Region
 from uncliff.pytorch.regions import optimizers
-from uncliff.pytorch.regions.optimizers import apply_regions
+from uncliff.pytorch.regions.optimizers import apply_optimizer_regions
 from uncliff.run.proof.pytorch_experiments import optimizer_trials
 
 OPTIMIZERS = {
@@ -27,7 +27,9 @@ OPTIMIZERS = {
 @contextlib.contextmanager
 def planned(form):
     with contextlib.ExitStack() as undo:
-        apply_regions([Region("optimizer", rule, form, 2.0) for rule in ("adam", "adamw", "sgd")], undo)
+        apply_optimizer_regions(
+            [Region("optimizer", rule, form, 2.0) for rule in ("adam", "adamw", "sgd")], undo
+        )
         yield
 
 
@@ -148,7 +150,7 @@ def test_each_form_of_clipping_gives_stocks_norm_and_gradients(form, scale):
 
     stock = clipped()
     with contextlib.ExitStack() as undo, torch.profiler.profile() as profiler:
-        apply_regions([Region("optimizer", "clipping", form, 2.0)], undo)
+        apply_optimizer_regions([Region("optimizer", "clipping", form, 2.0)], undo)
         torch.testing.assert_close(clipped(), stock, rtol=0, atol=0, equal_nan=True)
     scales_at_once = any(each.key == "aten::_foreach_mul_" for each in profiler.key_averages())
     assert scales_at_once == (form == "foreach" or (form == "fused" and scale != 0.01))

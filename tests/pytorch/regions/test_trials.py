@@ -9,7 +9,7 @@ from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.plan import Region
 from uncliff.pytorch.regions import modules
 from uncliff.pytorch.regions.strategy import STRATEGIES, Strategy, build_eager
-from uncliff.pytorch.regions.trials import try_regions
+from uncliff.pytorch.regions.trials import start_trials
 
 pytestmark = pytest.mark.skipif(not modules.is_supported(), reason="regions need a newer PyTorch")
 
@@ -45,7 +45,7 @@ def on_trial(model_of, steps, *targets, timed=True):
     """Trains with these regions on trial, which must change nothing, and returns the log."""
     log = []
     with contextlib.ExitStack() as undo:
-        try_regions(
+        start_trials(
             [Region("module", each, "replay", 1.0) for each in targets], log.append, undo, timed=timed
         )
         results = train(model_of, steps)

@@ -18,8 +18,8 @@ from uncliff.operators.problem import (
     WEIGHT_GRADIENT,
     Problem,
 )
-from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.convolution.winograd import SPREADS_ROUNDING
+from uncliff.pytorch.candidates.support.own_kernels import native_candidate
 from uncliff.pytorch.kernels.cpu import library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.bernoulli import bernoulli_kernel
@@ -44,23 +44,20 @@ from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 
 _MOST_PLANAR_CHANNELS = 128  # With more, the direct kernel is as fast.
 
-# These read half precision themselves, and race first.
-_native = functools.partial(Candidate, order=1, also_in_float32=False)
-
 
 def _of_layer(condition: Callable[[Convolution], bool]) -> Callable[[Problem], bool]:
     return lambda problem: (layer := Convolution.of(problem)) is not None and condition(layer)
 
 
 CANDIDATES = (
-    _native(
+    native_candidate(
         name="native-depthwise",
         title="native depthwise kernel",
         reason="PyTorch has no direct kernel for this depthwise layer, or converts its layout on every call",
         operators=CONVOLUTIONS,
         build=depthwise_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-winograd",
         title="native Winograd convolution",
         reason="the direct method does two to four times the multiplications that this layer needs",
@@ -69,7 +66,7 @@ CANDIDATES = (
         promising=_of_layer(repays_its_transforms),
         fewer_flops=True,
     ),
-    _native(
+    native_candidate(
         name="native-winograd-weights",
         title="native Winograd weight gradient",
         reason="the direct method does four times the multiplications that a 3x3 layer needs",
@@ -79,14 +76,14 @@ CANDIDATES = (
         fewer_flops=True,
         risk=SPREADS_ROUNDING,
     ),
-    _native(
+    native_candidate(
         name="native-convolution",
         title="native direct convolution",
         reason="PyTorch unfolds or reorders this layer's tensors on every call, or has no fast kernel for it",
         operators=CONVOLUTIONS,
         build=dense_convolution_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-grouped",
         title="native grouped convolution",
         reason="each group of this layer has too few channels to fill the vectors of PyTorch's kernel",
@@ -94,7 +91,7 @@ CANDIDATES = (
         build=grouped_kernel,
         promising=_of_layer(has_many_groups),
     ),
-    _native(
+    native_candidate(
         name="native-planar",
         title="native convolution along the rows",
         reason="PyTorch's kernel reorders this layer's tensors, or has too few channels to fill its vectors",
@@ -104,7 +101,7 @@ CANDIDATES = (
             lambda layer: has_wide_rows(layer) and min(layer.weight.shape[:2]) <= _MOST_PLANAR_CHANNELS
         ),
     ),
-    _native(
+    native_candidate(
         name="native-matmul",
         title="native matrix product",
         reason="PyTorch's matrix library is not tuned for this shape and dtype on this CPU",
@@ -112,7 +109,7 @@ CANDIDATES = (
         build=matmul_kernel,
     ),
     *(
-        _native(
+        native_candidate(
             name=f"native-matmul-{name.lower()}",
             title=f"native matrix product on {name}",
             reason="PyTorch rearranges this layer's weight at every call",
@@ -123,42 +120,42 @@ CANDIDATES = (
         )
         for name, arithmetic in (("AVX512-BF16", Arithmetic.BY_BFLOAT16_DOTS), ("AMX", Arithmetic.BY_TILES))
     ),
-    _native(
+    native_candidate(
         name="native-attention",
         title="native attention kernel",
         reason="the fused attention kernel's many small library products are slow on this CPU",
         operators=(FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD),
         build=attention_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-gelu",
         title="native GELU",
         reason="PyTorch's loop for it is slow in this dtype or layout",
         operators=("gelu", "gelu_backward"),
         build=gelu_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-layer-norm",
         title="native layer normalisation",
         reason="PyTorch copies its input first, or makes slow passes over each row",
         operators=("native_layer_norm", "native_layer_norm_backward"),
         build=layer_norm_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-rms-norm",
         title="native RMS normalisation",
         reason="PyTorch composes it of several operators, each with its own pass over memory",
         operators=(RMS_NORM,),
         build=rms_norm_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-batch-norm",
         title="native batch normalisation",
         reason="PyTorch sums one element at a time, or reads each channel from memory several times",
         operators=(BATCH_NORM, BATCH_NORM_BACKWARD),
         build=batch_norm_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-dropout-mask",
         title="the same random numbers, drawn in blocks",
         reason="PyTorch draws its random numbers one at a time",

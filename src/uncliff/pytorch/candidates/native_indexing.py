@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 from uncliff.operators.problem import Problem
-from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.support.axes import axis_of
+from uncliff.pytorch.candidates.support.own_kernels import native_candidate
 from uncliff.pytorch.kernels.cpu.axis import reduction, scan, selection, softmax
 from uncliff.pytorch.kernels.cpu.indexing import embeddings, gathers, masks, scatters, search
 from uncliff.pytorch.kernels.cpu.rows import group_norm
-
-_native = functools.partial(Candidate, order=1)
 
 
 def _has_several_lines(problem: Problem) -> bool:
@@ -24,49 +20,49 @@ def _has_several_lines(problem: Problem) -> bool:
 
 
 CANDIDATES = (
-    _native(
+    native_candidate(
         name="native-gather",
         title="native gather",
         reason="PyTorch works out an address for each element, where whole rows could be copied",
         operators=gathers.OPERATORS,
         build=gathers.gather_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-scatter",
         title="native scatter",
         reason="PyTorch writes one element at a time, with atomic additions or on one thread, or sorts the indices",
         operators=scatters.OPERATORS,
         build=scatters.scatter_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-embedding-gradient",
         title="native embedding gradient",
         reason="PyTorch makes a library call for each index, or sorts the indices",
         operators=embeddings.OPERATORS,
         build=embeddings.embedding_gradient_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-masking",
         title="native masking",
         reason="PyTorch tests the mask one element at a time",
         operators=masks.OPERATORS,
         build=masks.masking_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-search",
         title="native binary search",
         reason="PyTorch looks for one value at a time, and the processor cannot predict its branches",
         operators=search.OPERATORS,
         build=search.search_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-reduction",
         title="native reduction",
         reason="PyTorch reduces along this axis one element at a time",
         operators=reduction.OPERATORS,
         build=reduction.reduction_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-scan",
         title="native scan",
         reason="PyTorch scans one line at a time, where neighbouring lines could share a vector",
@@ -74,21 +70,21 @@ CANDIDATES = (
         build=scan.scan_kernel,
         promising=_has_several_lines,
     ),
-    _native(
+    native_candidate(
         name="native-softmax",
         title="native softmax",
         reason="PyTorch's loop leaves its vectors idle along this axis, or reads memory several times",
         operators=softmax.OPERATORS,
         build=softmax.softmax_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-selection",
         title="native selection",
         reason="PyTorch copies each line with its positions, and compares one pair at a time",
         operators=selection.OPERATORS,
         build=selection.selection_kernel,
     ),
-    _native(
+    native_candidate(
         name="native-group-norm",
         title="native group normalisation",
         reason="PyTorch's loop for it is slow in this dtype or layout",

@@ -7,6 +7,7 @@ from typing import Any
 
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.candidate import Candidate
+from uncliff.pytorch.candidates.support.own_kernels import triton_candidate
 from uncliff.pytorch.kernels import triton as kernels
 from uncliff.pytorch.kernels.triton import interpolation, norms, scatter
 from uncliff.pytorch.kernels.triton.launch import TooLargeError, on_device_of
@@ -16,10 +17,9 @@ _Planner = Callable[[Problem, kernels.Chip], Kernel | None]
 
 
 def _candidate(name: str, title: str, reason: str, operators: tuple[str, ...], plan: _Planner) -> Candidate:
-    def build(problem: Problem) -> Kernel | None:
-        chip = kernels.chip_of(problem.device) if problem.operator in operators else None
+    def build(problem: Problem, configuration: str, chip: kernels.Chip) -> Kernel | None:
         try:
-            kernel = plan(problem, chip) if chip else None
+            kernel = plan(problem, chip)
         except TooLargeError:
             return None
         if kernel is None:
@@ -31,16 +31,7 @@ def _candidate(name: str, title: str, reason: str, operators: tuple[str, ...], p
 
         return run
 
-    return Candidate(
-        f"triton-{name}",
-        title,
-        reason,
-        build,
-        order=2,
-        also_in_float32=False,
-        operators=operators,
-        compiles=True,
-    )
+    return triton_candidate(name, title, reason, operators, build)
 
 
 CANDIDATES = (

@@ -32,8 +32,8 @@ from uncliff.pytorch.hooks import dispatch
 from uncliff.pytorch.hooks.dispatch import Policy
 from uncliff.pytorch.hooks.routable import HEAVY_OPERATORS
 from uncliff.pytorch.policies.activation import activate_policy, planned_kernels, prepare_plan
-from uncliff.pytorch.regions.optimizers import perturb_regions, race_optimizers
-from uncliff.pytorch.regions.trials import try_regions
+from uncliff.pytorch.regions.optimizers import perturb_optimizers, race_optimizers
+from uncliff.pytorch.regions.trials import start_trials
 
 _for_life = ExitStack()
 
@@ -80,15 +80,15 @@ def _policy(recorder: Recorder, undo: ExitStack) -> Policy | None:
     if plan is None:
         return None
     if mode == "check":
-        try_regions(plan.module_regions, recorder.log.write, undo, timed=False)
+        start_trials(plan.module_regions, recorder.log.write, undo, timed=False)
         return CallChecks(planned_kernels(plan, recorder.warn), recorder.log.write)
     if mode == "perturb":
         planned = planned_kernels(plan, recorder.warn)
-        perturb_regions(plan.optimizer_regions, undo)
+        perturb_optimizers(plan.optimizer_regions, undo)
         return Perturbation(planned, plan)
     planned = prepare_plan(plan, undo, recorder.warn, recorder.leave_out)
     if mode == "regions":
-        try_regions(plan.module_regions, recorder.log.write, undo)
+        start_trials(plan.module_regions, recorder.log.write, undo)
     return Trial(recorder, planned, plan.entries) if mode == "trial" else planned
 
 

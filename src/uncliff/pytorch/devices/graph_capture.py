@@ -71,7 +71,7 @@ class _Graphs:
         return graph
 
     def _recover(self) -> None:
-        """Tells the allocator and the random generator that a spoilt capture is over. Older PyTorch does not."""
+        """Tells the allocator and the random generator that a failed capture is over. Older PyTorch does not."""
         runtime: Any = torch._C
         for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
             with tolerate(AttributeError, RuntimeError):

@@ -35,6 +35,7 @@ from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.hooks.schema import Schema, aten_name, on_new_operator, schema_of
 from uncliff.pytorch.hooks.size_lines import Place, SizeLines
 from uncliff.pytorch.hooks.stock import stock_kernel
+from uncliff.pytorch.hooks.whole_calls import convolution_gradients, joined_route, unless_overlapping
 from uncliff.pytorch.kernels.cpu.launch import Allocation, record
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe
 from uncliff.system.threads import is_only_script_thread
@@ -198,52 +199,9 @@ def _inside_kernel(kernel: Kernel, args: Iterable[Any], kwargs: dict[str, Any]) 
         router.skip_in_this_thread(False)
 
 
-def _unless_overlapping(kernel: Kernel, stock: Kernel, written: list[int]) -> Kernel:
-    """Leaves to stock a call that writes to memory which it also reads through another operand."""
-
-    def run(*operands: Tensor | None) -> Any:
-        storages = [each is not None and each.untyped_storage()._cdata for each in operands]
-        shared = any(storages.count(storages[place]) > 1 for place in written)
-        return (stock if shared else kernel)(*operands)
-
-    return run
-
-
 def _fits(out: Tensor, left: Tensor, right: Tensor) -> bool:
     same_kind = out.dtype == left.dtype and out.device == left.device
     return same_kind and out.shape == (*left.shape[:-1], *right.shape[-1:])
-
-
-def _joined(kernels: list[Kernel | None], join: Callable[..., Kernel]) -> Route:
-    """Makes the route of a whole call from those of its problems. `join` does the same for their kernels."""
-    routes = [each if isinstance(each, Route) else Route(each) for each in kernels if each]
-    bare = [each.bare if isinstance(each, Route) else None for each in kernels]
-    tally = routes[0].tally
-    if any(each.tally is not tally for each in routes):
-        return Route(join(*kernels))
-    return Route(
-        join(*(each.kernel if isinstance(each, Route) else each for each in kernels)),
-        join(*bare) if all(each.bare for each in routes) else None,
-        all(each.is_stock for each in routes),
-        tally,
-        sum(each.work for each in routes),
-    )
-
-
-def _gradients(stock: Kernel, of_input: Kernel | None, of_weight: Kernel | None) -> Kernel:
-    """Computes each gradient of a convolution by its own kernel, and whatever has none by stock."""
-
-    def backward(*args: Any) -> tuple[Tensor | None, ...]:
-        mask = args[-1]
-        left = [mask[0] and not of_input, mask[1] and not of_weight, mask[2] and not of_weight]
-        gradients = list(stock(*args[:-1], left)) if any(left) else [None, None, None]
-        if of_input:
-            gradients[0] = of_input(*args[:3])
-        if of_weight:
-            gradients[1:] = of_weight(*args[:3])
-        return tuple(gradients)
-
-    return backward
 
 
 class _Override:
@@ -396,7 +354,11 @@ class _Override:
                 kernel_for(WEIGHT_GRADIENT, options | {"bias": mask[2]}) if mask[1] else None,
             ]
             assert stock is not None
-            route = _joined(kernels, functools.partial(_gradients, stock)) if any(kernels) else None
+            route = (
+                joined_route(kernels, functools.partial(convolution_gradients, stock))
+                if any(kernels)
+                else None
+            )
             if route and [bool(kernels[0]), bool(kernels[1]), bool(kernels[1] and mask[2])] != mask:
                 route.bare = None  # Stock makes the other gradients.
             return route
@@ -406,7 +368,7 @@ class _Override:
         if (written := schema.written(options)) and len(tensors) > 1:
             own = stock_kernel(Problem(self.name, device, operands, options), stock)
             if not (isinstance(kernel, Route) and kernel.is_stock):
-                kernel = _unless_overlapping(kernel, own, written)
+                kernel = unless_overlapping(kernel, own, written)
         count = len(tensors)
         leading = len(args) >= count and all(args[place] is tensors[place] for place in range(count))
 
@@ -415,7 +377,7 @@ class _Override:
                 return lambda *args, **_: kernel(*args[:count])
             return lambda *args, **kwargs: kernel(*schema.operands(args, kwargs))
 
-        return _joined([kernel], taking_arguments)
+        return joined_route([kernel], taking_arguments)
 
 
 class _CompositeOverride:

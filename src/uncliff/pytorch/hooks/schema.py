@@ -33,6 +33,13 @@ class _Argument(NamedTuple):
     is_written: bool
 
 
+def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Names the arguments of a call of an overload, and adds the defaults of those that it leaves out."""
+    arguments = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
+    return {**defaults, **dict(zip((each.name for each in arguments), args, strict=False)), **kwargs}
+
+
 class Schema:
     """Describes one overload of an operator.
 

@@ -13,7 +13,7 @@ from uncliff.pytorch.policies.coverage import Coverage
 from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.policies.settings import apply_settings
 from uncliff.pytorch.regions.modules import apply_module_regions
-from uncliff.pytorch.regions.optimizers import apply_regions
+from uncliff.pytorch.regions.optimizers import apply_optimizer_regions
 from uncliff.pytorch.regions.winners import respect_winners
 
 _active: dict[dispatch.Policy, list[str]] = {}  # With the operators that each needs hooked.
@@ -52,7 +52,7 @@ def prepare_plan(
 ) -> PlannedKernels:
     """Applies the plan's settings and regions, and returns the policy of its entries."""
     apply_settings(plan, undo, warn)
-    apply_regions(plan.optimizer_regions, undo)
+    apply_optimizer_regions(plan.optimizer_regions, undo)
     apply_module_regions(plan.module_regions, undo, on_traced)
     kernels = planned_kernels(plan, warn)
     respect_winners(kernels.entry_for, undo)

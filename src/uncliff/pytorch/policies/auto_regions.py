@@ -14,9 +14,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
+from uncliff.inprocess.events import RegionChecked, RegionEvent, RegionTimed, RegionTraced
 from uncliff.inprocess.user_code import frames
-from uncliff.model.plan import Region, RegionDecision, can_load_tracer
+from uncliff.model.plan import BOTH_PASSES, Region, RegionDecision, can_load_tracer
 from uncliff.pytorch.hooks.dynamo import uses_compiler
 from uncliff.pytorch.hooks.observer import current_observer, unobserved
 from uncliff.pytorch.policies.auto_races import is_rank, may_have_clients
@@ -31,10 +31,9 @@ from uncliff.system.usage import process_usage
 
 _TRACE_SECONDS, _SECONDS_A_MODULE, _IMPORT_SECONDS = 0.3, 0.05, 2.0
 _DYNAMIC_FACTOR = 2.5
-_BOTH_PASSES = 2.5  # Times the forward pass.
-_CHEAP_TRACE_SECONDS, _DEAREST_TRACE_SECONDS = 2.5, 8.0
+_CHEAP_TRACE_SECONDS, _LONGEST_TRACE_SECONDS = 2.5, 8.0
 _COSTLY_SHARE, _COSTLY_SECONDS = 0.02, 0.1
-_QUICK_CALL_SECONDS, _TELLING_CALLS = 3e-4, 50  # A trace's guards would eat the gain.
+_QUICK_CALL_SECONDS, _SAMPLED_CALLS = 3e-4, 50  # A trace's guards would eat the gain.
 _FEWEST_TURNS, _AMPLE_TURNS, _AMPLE_SECONDS = 4, 30, 0.5
 _TURNS_WITHOUT_BACKWARD = 100  # After so many, none is coming.
 _LEAST_SPEEDUP = 1.08  # No proof follows, so the margin is wider than a plan's.
@@ -115,7 +114,7 @@ class AutoRegions:
 
     def _new_classes(self) -> Iterator[str]:
         """Gives the outermost of the running modules that is cheap enough, unless its class has had its chance."""
-        most = min(max(self._ledger.allowance, _CHEAP_TRACE_SECONDS), _DEAREST_TRACE_SECONDS)
+        most = min(max(self._ledger.allowance, _CHEAP_TRACE_SECONDS), _LONGEST_TRACE_SECONDS)
         running = [each.f_locals.get("self") for each in frames() if each.f_code.co_name == _CALL_IMPL]
         for module in reversed(running):
             if not isinstance(module, nn.Module) or is_layer(module) or not can_hook(module):
@@ -144,11 +143,11 @@ class AutoRegions:
     def _open(self, kind: CallKind, module: nn.Module, args: Any, kwargs: Any) -> _Account:
         seconds = _tracing_seconds(module)
         region = Region("module", type(module).__qualname__, "replay", 1.0, kind.digest, False, seconds)
-        account = _Account(region, _BOTH_PASSES if _trains(module) else 1.0)
+        account = _Account(region, BOTH_PASSES if _trains(module) else 1.0)
         if known := self._known.get(kind.digest):
             account.region, account.is_decided, account.starts_at_once = known.region, True, known.repaid
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        is_out_of_reach = seconds > _DEAREST_TRACE_SECONDS or not all(each.is_cpu for each in tensors)
+        is_out_of_reach = seconds > _LONGEST_TRACE_SECONDS or not all(each.is_cpu for each in tensors)
         account.is_closed = is_out_of_reach or (account.is_decided and not _wins(account.region))
         return self._accounts.setdefault(kind.digest, account)
 
@@ -159,8 +158,8 @@ class AutoRegions:
         account.stock_seconds += account.passes * (time.perf_counter() - start)
         if len(account.sizes) < 2:
             account.sizes.add(tuple(it.shape for it in (*args, *kwargs.values()) if _is_dense(it)))
-        if account.calls == _TELLING_CALLS:
-            account.is_closed |= account.stock_seconds < _TELLING_CALLS * _QUICK_CALL_SECONDS
+        if account.calls == _SAMPLED_CALLS:
+            account.is_closed |= account.stock_seconds < _SAMPLED_CALLS * _QUICK_CALL_SECONDS
         return result
 
     def _is_due(self, account: _Account) -> bool:
@@ -177,7 +176,7 @@ class AutoRegions:
         account.region = replace(account.region, dynamic=account.region.dynamic or len(account.sizes) > 1)
         booked = 0.0 if account.starts_at_once else account.cost_seconds
 
-        def note(event: RegionChecked | RegionTimed | RegionTraced) -> None:
+        def note(event: RegionEvent) -> None:
             nonlocal booked
             if isinstance(event, RegionTraced):
                 self._ledger.charge(event.seconds - booked)
@@ -252,6 +251,6 @@ def _is_dense(value: object) -> bool:
 
 
 def _tracing_seconds(module: nn.Module) -> float:
-    parts = itertools.islice(nn.Module.modules(module), int(_DEAREST_TRACE_SECONDS / _SECONDS_A_MODULE))
+    parts = itertools.islice(nn.Module.modules(module), int(_LONGEST_TRACE_SECONDS / _SECONDS_A_MODULE))
     graphs = 2 if torch.is_grad_enabled() else 1
     return graphs * (_TRACE_SECONDS + _SECONDS_A_MODULE * sum(1 for _ in parts))

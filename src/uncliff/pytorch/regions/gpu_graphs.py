@@ -24,13 +24,15 @@ from torch.utils._pytree import tree_leaves
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.devices.gpus import GpuRuntime, gpu_of, is_capturing
 from uncliff.pytorch.devices.library_flags import allows_tf32
+from uncliff.pytorch.hooks.schema import arguments_by_name
 from uncliff.pytorch.regions.strategy import Boxed, Declined, build_eager
+from uncliff.pytorch.tensors import span_of
 from uncliff.system.threads import is_only_script_thread
 
 _MOST_RECORDINGS = 256
 _MOST_MEMORY = 0.25  # Of what is free, for the inputs and results that all of a GPU's recordings keep.
 _MOST_WAITING = 4096
-_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_MAY_HOLD_SYMBOLS = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _FEWEST_KERNELS = 4  # Of a piece. Its copies in and out are launches too.
 
 
@@ -52,8 +54,7 @@ def build(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
 def _argument(node: Node, name: str) -> Any:
     if not isinstance(node.target, torch._ops.OpOverload):
         return None
-    names = [each.name for each in node.target._schema.arguments]
-    return dict(zip(names, node.args, strict=False), **node.kwargs).get(name)
+    return arguments_by_name(node.target, node.args, node.kwargs).get(name)
 
 
 class _WholeOrPieces:
@@ -116,7 +117,7 @@ def _recorded(gpu: GpuRuntime, piece: GraphModule) -> Callable[..., Any]:
 
 def _symbols_of(node: Node) -> set[Any]:
     values = tree_leaves(node.meta.get("val"))
-    return {it for each in values if isinstance(each, _SYMBOLIC) for it in free_symbols(each)}
+    return {it for each in values if isinstance(each, _MAY_HOLD_SYMBOLS) for it in free_symbols(each)}
 
 
 class _Shared:
@@ -190,7 +191,7 @@ class _Recording:
 
     def _copy_in(self, inputs: list[Any]) -> None:
         for place in self._copied:
-            _span(self._inputs[place]).copy_(_span(inputs[place]))
+            _flat(self._inputs[place]).copy_(_flat(inputs[place]))
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         self._copy_in(inputs)
@@ -230,7 +231,6 @@ def _storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _span(tensor: Tensor) -> Tensor:
+def _flat(tensor: Tensor) -> Tensor:
     """Views all the memory from a tensor's first element to its last, since an expanded one cannot be written."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    return tensor.as_strided((span_of(tensor) if tensor.numel() else 0,), (1,))

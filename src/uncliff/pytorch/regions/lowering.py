@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from uncliff.pytorch.hooks.schema import arguments_by_name
 from uncliff.pytorch.regions.reference import Reference, copy_of, with_every_gradient
 from uncliff.pytorch.regions.strategy import Boxed, Build, Declined, Strategy
 from uncliff.pytorch.tensors import kind_of_tensor
@@ -65,8 +66,7 @@ def lower(
 
     def fused(aten: GraphModule) -> GraphModule:
         reference.draws = any(map(_draws, aten.graph.nodes))
-        inputs = [node.meta.get("val") for node in aten.graph.find_nodes(op="placeholder")]
-        return fusion.fuse(aten, inputs) if strategy.fuses else aten
+        return fusion.after_autograd(aten) if strategy.fuses else aten
 
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         recomputing = partitioners.min_cut_rematerialization_partition
@@ -212,6 +212,4 @@ def _note_effects(reference: Reference, *, trains: bool) -> bool:
 def _draws(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
-    given = dict(zip(names, node.args, strict=False), **node.kwargs)
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    return bool(arguments_by_name(node.target, node.args, node.kwargs).get("dropout_p", True))

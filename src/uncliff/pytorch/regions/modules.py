@@ -35,7 +35,7 @@ _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.j
 _TRIAL_ALLOWANCE, _PLAN_ALLOWANCE = (3.0, 10.0), (10.0, 60.0)
 
 _lock = threading.RLock()
-_layers: dict[object, Handlers] = {}  # The latest serves.
+_installed: dict[object, Handlers] = {}  # The latest serves.
 _serving: Handlers = {}
 _hooked: dict[type, tuple[Forward, Forward]] = {}  # Stock's `forward` and ours, by the class that has it.
 
@@ -57,13 +57,21 @@ def handle_calls(handlers: Handlers, undo: contextlib.ExitStack) -> None:
 
     def end() -> None:
         with _lock:
-            _layers.pop(key, None)
+            _installed.pop(key, None)
             _refresh()
 
     with _lock:
-        _layers[key] = handlers if is_supported() else {}
+        _installed[key] = handlers if is_supported() else {}
         undo.callback(end)
         _refresh()
+
+
+def handle_regions(handlers: Mapping[Region, Handler], undo: contextlib.ExitStack) -> None:
+    """Sends each region's kind of call to its handler."""
+    by_target: dict[str, dict[str, Handler]] = {}
+    for region, handler in handlers.items():
+        by_target.setdefault(region.target, {})[region.call] = handler
+    handle_calls(by_target, undo)
 
 
 def apply_module_regions(
@@ -71,10 +79,7 @@ def apply_module_regions(
     undo: contextlib.ExitStack,
     on_traced: Callable[[float], None] = lambda seconds: None,
 ) -> None:
-    handlers: dict[str, dict[str, Handler]] = {}
-    for region in regions:
-        handlers.setdefault(region.target, {})[region.call] = runner_for(region, on_traced)
-    handle_calls(handlers, undo)
+    handle_regions({each: runner_for(each, on_traced) for each in regions}, undo)
 
 
 def runner_for(region: Region, on_traced: Callable[[float], None], *, on_trial: bool = False) -> Runner:
@@ -108,8 +113,8 @@ def running(kind: type[nn.Module], strategy: Strategy | Build, dynamic: bool = F
 
 def _refresh() -> None:
     global _serving
-    _serving = next(reversed(_layers.values()), {})
-    if any(_layers.values()):
+    _serving = next(reversed(_installed.values()), {})
+    if any(_installed.values()):
         nn.Module.__init_subclass__ = classmethod(_on_new_class)  # type: ignore[assignment,method-assign]
         waiting = [nn.Module]
         while waiting:
@@ -131,7 +136,7 @@ def _on_new_class(kind: type[nn.Module], /, **options: Any) -> None:
 
 
 def _hook_if_named(kind: type[nn.Module]) -> None:
-    if any(kind.__qualname__ in each for each in _layers.values()):
+    if any(kind.__qualname__ in each for each in _installed.values()):
         owner = _owner_of_forward(kind)
         stock = vars(owner)["forward"]
         if owner not in _hooked and owner is not nn.Module and isinstance(stock, types.FunctionType):
@@ -145,7 +150,7 @@ def _owner_of_forward(kind: type) -> type:
 
 def _hook_for(owner: type, stock: types.FunctionType) -> Forward:
     # TorchScript compiles stock's source with this function's variables, so they must hide none of its globals.
-    stock_, route_, is_compiling_ = stock, _Route(owner, stock), is_compiling
+    stock_, route_, is_compiling_ = stock, _CallRouter(owner, stock), is_compiling
     compiler_ = _CompilerInUse(torch._C._dynamo.eval_frame.get_eval_frame_callback)
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +171,7 @@ class _CompilerInUse(functools.partial[Any]):
         return functools.partial, (bool, True)
 
 
-class _Route:
+class _CallRouter:
     def __init__(self, owner: type, stock: Forward) -> None:
         self._owner, self._stock = owner, stock
 

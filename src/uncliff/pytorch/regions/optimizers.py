@@ -38,7 +38,7 @@ _choosers: list[Chooser] = []
 _swaps = ExitStack()
 
 
-def apply_regions(regions: list[Region], undo: ExitStack) -> None:
+def apply_optimizer_regions(regions: list[Region], undo: ExitStack) -> None:
     forms = {each.target: form for each in regions for form in _FUNCTIONS if form == each.strategy}
     if forms:
         _swap(lambda rule, stock, parameters, update: update(forms.get(rule, stock)), undo)
@@ -76,7 +76,7 @@ def settle_optimizers(may_choose: Callable[[], bool], undo: ExitStack) -> None:
     _swap(settled, undo)
 
 
-def perturb_regions(regions: list[Region], undo: ExitStack) -> None:
+def perturb_optimizers(regions: list[Region], undo: ExitStack) -> None:
     """Leaves these updates in stock's form, and adds the noise of one rounding to their parameters."""
     rules = {each.target for each in regions}
     generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))

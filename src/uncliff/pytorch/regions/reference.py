@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule
 
 from uncliff.errors import tolerate
+from uncliff.pytorch.tensors import span_of
 
 RandomState = list[tuple[torch.Generator, Tensor]]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -65,8 +66,8 @@ class Reference:
         for written in (inputs[place] for place in self.written):
             if storages.count(storage := _storage_address(written)) > 1:
                 sharing = (each for each, its in zip(tensors, storages, strict=True) if its == storage)
-                first, last = _span(written)
-                if sum(first <= end and start <= last for start, end in map(_span, sharing)) > 1:
+                first, last = _addresses(written)
+                if sum(first <= end and start <= last for start, end in map(_addresses, sharing)) > 1:
                     return True
         return False
 
@@ -90,10 +91,9 @@ class Reference:
             restore(now)
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
+def _addresses(tensor: Tensor) -> tuple[int, int]:
     """Gives the addresses of a tensor's first and last bytes."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.itemsize - 1
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.itemsize - 1
 
 
 def restore(state: RandomState) -> None:

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from uncliff.errors import raise_if_interruption
-from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
+from uncliff.inprocess.events import RegionChecked, RegionEvent, RegionTimed, RegionTraced
 from uncliff.model.plan import Region
 from uncliff.pytorch.devices.gpus import gpus_in_use, is_capturing
 from uncliff.pytorch.regions.calls import CallKind
 from uncliff.pytorch.regions.checks import compare_with_stock
-from uncliff.pytorch.regions.modules import handle_calls, runner_for
+from uncliff.pytorch.regions.modules import handle_regions, runner_for
 from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.tracing import Forward, Frame, Trace
 
-Log = Callable[[RegionChecked | RegionTimed | RegionTraced], None]
+Log = Callable[[RegionEvent], None]
 _MOST_TIMED_CALLS = 600
 
 
@@ -35,16 +35,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def try_regions(regions: list[Region], log: Log, undo: ExitStack, *, timed: bool = True) -> None:
+def start_trials(regions: list[Region], log: Log, undo: ExitStack, *, timed: bool = True) -> None:
     """Puts these regions on trial. Those with the same target and kind of call compete."""
-    rivals: dict[str, dict[str, list[Region]]] = {}
+    rivals: dict[tuple[str, str], list[Region]] = {}
     for region in regions:
-        rivals.setdefault(region.target, {}).setdefault(region.call, []).append(region)
-    trials = {
-        target: {call: RegionTrial(each, log, timed=timed) for call, each in calls.items()}
-        for target, calls in rivals.items()
-    }
-    handle_calls(trials, undo)
+        rivals.setdefault((region.target, region.call), []).append(region)
+    handle_regions({each[0]: RegionTrial(each, log, timed=timed) for each in rivals.values()}, undo)
 
 
 class RegionTrial:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from uncliff.errors import say, tolerate
-from uncliff.inprocess.events import Checked, RegionChecked, RegionTimed, RegionTraced
+from uncliff.inprocess.events import Checked, RegionEvent, RegionTimed
 from uncliff.inprocess.server_exchange import RegionsRaced, Replayed
 from uncliff.model.plan import Plan, Region
 from uncliff.model.report import Round
@@ -30,7 +30,7 @@ from uncliff.pytorch.kernels.cpu import pool
 from uncliff.pytorch.policies.activation import activate_policy
 from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.regions.calls import CallKind
-from uncliff.pytorch.regions.modules import Handler, Handlers, handle_calls
+from uncliff.pytorch.regions.modules import Handler, handle_regions
 from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.tracing import Forward
 from uncliff.pytorch.regions.trials import RegionTrial
@@ -83,7 +83,7 @@ class Replayer:
         raced, earlier_bytes = RegionsRaced([]), resident_bytes()
         if isinstance(self._baseline, str) or self._by_tape:  # A tape calls no module.
             return raced
-        events: list[RegionChecked | RegionTimed | RegionTraced] = []
+        events: list[RegionEvent] = []
         trials = {each: RegionTrial([each], events.append) for each in plan.module_regions}
 
         def take_turn(request: ServedRequest) -> None:
@@ -93,7 +93,7 @@ class Replayer:
 
         with self._set_up(plan) as undo:
             self._use(PlannedKernels(plan.entries, plan.machine, say), plan, undo)
-            handle_calls(by_target({it: self._in_this_thread(trial) for it, trial in trials.items()}), undo)
+            handle_regions({it: self._in_this_thread(trial) for it, trial in trials.items()}, undo)
             for request in itertools.islice(itertools.cycle(self._requests), _REGION_TURNS):
                 self._idly(take_turn, request)
                 raced.events.extend(events)
@@ -121,7 +121,7 @@ class Replayer:
                     return Replayed(failed_entries=failed)
             self._use(PlannedKernels(entries, plan.machine, say), plan, undo)
             runners = self.runners_of(plan)
-            handle_calls(by_target({it: self._in_this_thread(each) for it, each in runners.items()}), undo)
+            handle_regions({it: self._in_this_thread(each) for it, each in runners.items()}, undo)
             differences = [
                 relative_difference(self._idly(self._call, request)[0], stock)
                 for request, stock in zip(self._requests, outputs, strict=True)
@@ -290,11 +290,6 @@ class Replayer:
                 outputs += play()
                 seconds += tape.repeats * (_now() - start)
         return tuple(outputs), seconds
-
-
-def by_target(handlers: dict[Region, Handler]) -> Handlers:
-    targets = {region.target for region in handlers}
-    return {name: {it.call: each for it, each in handlers.items() if it.target == name} for name in targets}
 
 
 def _is_enough(times: Round) -> bool:

@@ -32,8 +32,8 @@ from uncliff.pytorch.capture.session import start_hooks
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
 from uncliff.pytorch.hooks.observer import current_observer, observe, unobserved
 from uncliff.pytorch.policies.activation import activate_plan
-from uncliff.pytorch.regions.modules import handle_calls
-from uncliff.pytorch.serving.replay import Abandoned, Replayer, by_target
+from uncliff.pytorch.regions.modules import handle_regions
+from uncliff.pytorch.serving.replay import Abandoned, Replayer
 from uncliff.pytorch.serving.requests import LONGEST_GAP_SECONDS, RequestRecorder, ServedRequest
 
 _TICK_SECONDS = 0.05
@@ -298,4 +298,4 @@ class LiveServer:
                 # Only the process that raced the regions has traced them. The others start to at their next run.
                 activate_plan(replace(order.plan, regions=[]), _for_life, say)
                 if replayer and order.plan.module_regions:
-                    handle_calls(by_target(replayer.runners_of(order.plan)), _for_life)
+                    handle_regions(replayer.runners_of(order.plan), _for_life)

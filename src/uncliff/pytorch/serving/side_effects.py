@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from uncliff.inprocess.user_code import is_users, line_of
+from uncliff.pytorch.hooks.schema import arguments_by_name
 
 CONSTANTS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"}
@@ -129,7 +130,7 @@ class _TensorGuard(TorchDispatchMode):
 def draws_random(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     drops = next((given[name] for name in ("dropout_p", "dropout") if name in given), True)
     return _trains(given) is not False and bool(drops)
 
@@ -138,19 +139,13 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     schema = operator._schema
     if not schema.is_mutable and "norm" not in schema.name:
         return []
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     written = [
         given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
     ]
     if _trains(given) and "no_training" not in schema.name:  # Normalisation does not declare these.
         written.append(given.get("running_mean"))
     return [each for each in tree_flatten(written)[0] if isinstance(each, Tensor)]
-
-
-def _by_name(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    arguments = operator._schema.arguments
-    defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
-    return defaults | dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
 
 
 def _trains(given: dict[str, Any]) -> Any:

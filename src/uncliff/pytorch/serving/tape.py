@@ -24,7 +24,7 @@ _OVERWRITING = ("fill_", "zero_", "copy_")
 _CONSTANTS = (*CONSTANTS, torch.layout, torch.memory_format)
 _STEP_BYTES = 1500  # What a step's own record takes.
 
-Route = Callable[[Problem, Kernel], Kernel]  # Gives the kernel for a composite, from stock's.
+ChooseKernel = Callable[[Problem, Kernel], Kernel]  # Gives the kernel for a composite, from stock's.
 
 
 class _View(NamedTuple):
@@ -114,7 +114,7 @@ class Tape:
         self.live_outputs = tuple(each.detach().to("cpu", copy=True) for each in outputs)
         self._slots, self.obstacle = {}, None
 
-    def prepared(self, route: Route, between_steps: Callable[[], None]) -> Callable[[], list[Tensor]]:
+    def prepared(self, route: ChooseKernel, between_steps: Callable[[], None]) -> Callable[[], list[Tensor]]:
         """Puts the inputs in place, and gives a function that runs the operators once."""
         storages = {slot: _copied(storage, device) for slot, (storage, device) in self._copies.items()}
         for slot, weak in self._shared.items():

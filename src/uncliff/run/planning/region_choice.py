@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from uncliff.inprocess.events import ModuleCalled, ModuleTime
+from uncliff.model.plan import BOTH_PASSES
 from uncliff.run.recording.recording import Recording
 
 _FEWEST_OPERATORS = 4  # Of a call.
 _LEAST_SHARE, _LEAST_TOTAL_SHARE = 0.015, 0.08  # Of the step, in light operators and Python.
 _LEAST_SECONDS = 0.003  # The same, in a script that ends. It would need thousands of steps to repay a trace.
-_BOTH_PASSES = 2.5  # Times the forward pass.
 _TRACE_SECONDS, _SECONDS_AN_OPERATOR, _TRAINING_FACTOR, _DYNAMIC_FACTOR = 0.1, 0.013, 1.3, 1.8
 _WORTH_SECONDS = 150.0  # Of tracing, for a step that is all light. About half of such time is saved.
 
@@ -63,7 +63,7 @@ def module_calls(recording: Recording) -> list[ModuleCalls]:
     for called in recording.events(ModuleCalled):
         if own := times.get(called.index):
             calls = sum(each.calls for each in own)
-            scale = (_BOTH_PASSES if called.trains else 1) / len(steps)
+            scale = (BOTH_PASSES if called.trains else 1) / len(steps)
             seconds = scale * sum(each.seconds for each in own)
             light = seconds - scale * sum(each.heavy_seconds for each in own)
             operators = sum(each.operators for each in own) / calls

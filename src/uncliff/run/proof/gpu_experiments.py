@@ -24,7 +24,7 @@ from uncliff.run.recording.runner import ScriptRunner
 Repeat = Callable[[Recording, Mode, Plan | None], Recording]
 
 _BEYOND_A_MACS_CPU_FLOPS = 3e12
-_TELLING_STEPS, _LONG_SECONDS, _SEARCH_FACTOR = 4, 10.0, 4.0
+_FEWEST_STEPS, _LONG_SECONDS, _SEARCH_FACTOR = 4, 10.0, 4.0
 _PROFILER_FAILS = (
     "The script hung or crashed under PyTorch's profiler, as it can with rocprofiler-sdk 1.3.2, "
     "so the GPU's busy time and its kernels' names are missing."
@@ -39,11 +39,11 @@ def look_past_searches(
     profile = evidence.profile
     unrepeated = [each for each in profile.operators if each.is_miopen_convolution and not each.warm]
     seconds = sum(each.first_call_seconds for each in unrepeated)
-    was_cut_short = first.stopped and len(first.steps) < _TELLING_STEPS and not profile.searches_at_new_sizes
+    was_cut_short = first.stopped and len(first.steps) < _FEWEST_STEPS and not profile.searches_at_new_sizes
     if runner.ranks > 1 or not was_cut_short or seconds < max(_LONG_SECONDS, profile.step.seconds / 2):
         return
     announce("Running more steps without MIOpen's search")
-    again = profile_of(runner.capture_without_searches(replace(limit, steps=_TELLING_STEPS)))
+    again = profile_of(runner.capture_without_searches(replace(limit, steps=_FEWEST_STEPS)))
     changing = {layer_key(each.problem): each for each in again.operators if each.new_size_share}
     unsearched = {each.problem: each for each in again.operators}
 

@@ -39,7 +39,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def forget_other_instruction_sets():
     yield
-    for cache in (matrix_product._cached_product, matrix_product._cached_linears, fused._fused):
+    for cache in (matrix_product._cached_product, fused._fused):
         cache.cache_clear()
 
 
@@ -90,13 +90,6 @@ def test_an_activation_is_precise_at_every_scale_and_passes_nan(instruction_set,
     expected = ACTIVATIONS[activation](values.double()).float()
     floor = 0 if activation is Activation.TANH else 1e-8
     torch.testing.assert_close(actual, expected, rtol=4e-6, atol=floor, equal_nan=True)
-
-
-def test_linears_share_an_input():
-    input, weights = torch.randn(3, 40), [torch.randn(rows, 40) for rows in (50, 7, 300)]
-    biases = [torch.randn(50), None, torch.randn(300)]
-    expected = [functional.linear(input, *layer) for layer in zip(weights, biases, strict=True)]
-    torch.testing.assert_close(matrix_product.linears(input, weights, biases), expected)
 
 
 def test_a_combination_needs_its_operand():

@@ -198,7 +198,7 @@ def test_a_slab_has_exactly_the_terms_of_its_targets(backward, geometry, sources
 
     cut = slabs._cut(Walk.of(backward, *geometry), sources, start, start + count)
     assert (
-        cut.target[cut.spoilt :] == range(start, start + count)
+        cut.target[cut.discarded :] == range(start, start + count)
         and 0 <= cut.source[0] <= cut.source[-1] < sources
     )
     for target in range(start, start + count):

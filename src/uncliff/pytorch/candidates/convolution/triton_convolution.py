@@ -3,31 +3,20 @@
 Each tile is a candidate, so the race tunes and the plan remembers.
 """
 
-from uncliff.operators.problem import CONVOLUTIONS, Problem
+from uncliff.operators.problem import CONVOLUTIONS
 from uncliff.pytorch.candidates.candidate import Candidate
+from uncliff.pytorch.candidates.support.own_kernels import triton_candidate
 from uncliff.pytorch.kernels import triton as kernels
-from uncliff.pytorch.tensors import Kernel
 
 
 def _candidate(configuration: str, title: str, reason: str) -> Candidate:
-    def build(problem: Problem) -> Kernel | None:
-        chip = kernels.chip_of(problem.device) if problem.operator in CONVOLUTIONS else None
-        return kernels.convolution_kernel(problem, configuration, chip) if chip else None
-
-    def promising(problem: Problem) -> bool:
-        chip = kernels.chip_of(problem.device)
-        return chip is not None and configuration in kernels.shortlist(problem, chip)
-
-    return Candidate(
-        f"triton-{configuration}",
+    return triton_candidate(
+        configuration,
         title,
         reason,
-        build,
-        promising=promising,
-        order=2,
-        also_in_float32=False,
-        operators=CONVOLUTIONS,
-        compiles=True,
+        CONVOLUTIONS,
+        kernels.convolution_kernel,
+        lambda problem, name, chip: name in kernels.shortlist(problem, chip),
     )
 
 

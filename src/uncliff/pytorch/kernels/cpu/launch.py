@@ -102,7 +102,7 @@ class Allocation(NamedTuple):
         return self.shape, strides, self.dtype
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     name: str
     kernel: int  # The C function's address.
     problem: bytes
@@ -118,7 +118,7 @@ class Recording(NamedTuple):
 
     argument_count: int
     allocations: list[Allocation]
-    launches: list[Launch]
+    launches: list[RecordedLaunch]
     results: list[int | None]
 
     @property
@@ -164,7 +164,7 @@ class _Recorder(TorchFunctionMode):
         self._places = {id(it): (place, it) for place, it in enumerate(arguments) if isinstance(it, Tensor)}
         self._addresses: dict[int, tuple[int | None, int]] = {0: (None, 0)}
         self._launched = {0}
-        self._launches: list[Launch] = []
+        self._launches: list[RecordedLaunch] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
@@ -191,7 +191,7 @@ class _Recorder(TorchFunctionMode):
         places, offsets = zip(*(self._addresses[each] for each in addresses), strict=True)
         self._launched.update(addresses)
         self._launches.append(
-            Launch(name, ctypes.cast(kernel, c_void_p).value or 0, problem, [*places], [*offsets])
+            RecordedLaunch(name, ctypes.cast(kernel, c_void_p).value or 0, problem, [*places], [*offsets])
         )
 
     def recording(self, results: Sequence[Tensor | None]) -> Recording | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import c_char_p, c_int64
 from enum import IntEnum
 from typing import Any
@@ -14,8 +14,8 @@ from torch import Tensor
 from uncliff.operators.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, Operand, Problem
 from uncliff.pytorch.kernels.cpu import library, operands
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, PRODUCT_TENSORS, Epilogue
-from uncliff.pytorch.kernels.cpu.launch import NativeCall, launcher
-from uncliff.pytorch.tensors import Kernel, TensorOperands, dtype_name
+from uncliff.pytorch.kernels.cpu.launch import launcher
+from uncliff.pytorch.tensors import Kernel, dtype_name
 
 Multiply = Callable[..., Tensor]  # Takes both factors, then the bias and the epilogue's tensors, if any.
 
@@ -63,39 +63,6 @@ def matmul(
     return product(a, b, bias, other, unactivated)
 
 
-def linears(input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """Computes several linear layers of one matrix, and wakes the threads once."""
-    layouts = tuple(map(_layout, weights)), tuple(map(_layout, biases))
-    launch, readers, allocate = _cached_linears(input.dtype, _layout(input), *layouts)
-    input, *given = readers((input, *weights, *biases))  # type: ignore[assignment]
-    results: list[Any] = list(allocate())
-    layers = zip(given[: len(results)], results, given[len(results) :], strict=True)
-    launch(*operands.addresses(*(each for layer in layers for each in (input, *layer, None, None))))
-    return results
-
-
-def described(
-    left: Operand, right: Operand, result: Operand, addend: Operand | None, epilogue: Epilogue = PLAIN
-) -> Any:
-    """Makes the library's Product. Each operand is a matrix or a batch of them, and is broadcast."""
-    *_, batch, rows, columns = 1, *result.shape
-    depth = left.shape[-1]
-    shapes = (batch, rows, depth), (batch, depth, columns), (batch, rows, columns), (batch, rows, columns)
-    given = left, right, result, addend or operands.dense(result.dtype, ())
-    expanded = [operands.broadcast_to(each, shape) for each, shape in zip(given, shapes, strict=True)]
-    strides = tuple(each.strides for each in expanded if each)
-    if len(strides) < len(given) or len(right.shape) < 2 or right.shape[-2] != depth:
-        with_addend = f" and add {list(addend.shape)}" if addend else ""
-        raise ValueError(f"Cannot multiply {list(left.shape)} by {list(right.shape)}{with_addend}")
-    dtypes = tuple(library.DTYPE_CODES[each.dtype] for each in given)
-    return library.structure("Product")(batch, rows, columns, depth, dtypes, strides, epilogue.encode())
-
-
-def _launcher(*products: Any) -> NativeCall:
-    encoded = b"".join(map(bytes, (c_int64(len(products)), *products)))
-    return launcher("multiply", encoded, PRODUCT_TENSORS * len(products))
-
-
 _Layout = tuple[tuple[int, ...], tuple[int, ...]] | None  # Shape and strides.
 
 
@@ -122,16 +89,14 @@ def _cached_product(
     return product
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_linears(
-    dtype: torch.dtype, input: _Layout, weights: tuple[_Layout, ...], biases: tuple[_Layout, ...]
-) -> tuple[NativeCall, Callable[[Sequence[Tensor | None]], TensorOperands], Callable[[], TensorOperands]]:
-    left, *given = _operands(dtype, input, *weights, *biases)
-    rights = [Operand(each.dtype, each.shape[::-1], each.strides[::-1]) for each in given[: len(weights)]]
-    results = [operands.dense(left.dtype, (left.shape[0], each.shape[-1])) for each in rights]
-    layers = zip(rights, results, given[len(weights) :], strict=True)
-    launch = _launcher(*(described(left, *layer) for layer in layers))
-    return launch, operands.readers((left, *given)), operands.allocators(results)
+def _encode(tensors: tuple[Operand, Operand, Operand, Operand], epilogue: Epilogue) -> Any:
+    """Makes the library's Product of both factors, the result and the addend."""
+    *_, batch, rows, columns = 1, *tensors[2].shape
+    depth = tensors[0].shape[-1]
+    shapes = (batch, rows, depth), (batch, depth, columns), (batch, rows, columns), (batch, rows, columns)
+    strides = tuple(each.strides for each in map(operands.broadcast_to, tensors, shapes) if each)
+    dtypes = tuple(library.DTYPE_CODES[each.dtype] for each in tensors)
+    return library.structure("Product")(batch, rows, columns, depth, dtypes, strides, epilogue.encode())
 
 
 def _product(
@@ -144,13 +109,14 @@ def _product(
     if len(left.shape) not in (2, 3) or right.shape[:-1] != (*left.shape[:-2], left.shape[-1]):
         return None
     result = operands.dense(left.dtype, (*left.shape[:-1], right.shape[-1]))
-    if bias and operands.broadcast_to(bias, result.shape) is None:
+    addend = operands.broadcast_to(bias or operands.dense(left.dtype, ()), result.shape)
+    if addend is None:
         return None
-    encoded = described(left, right, result, bias, epilogue)
+    encoded = _encode((left, right, result, addend), epilogue)
     encoded.arithmetic = arithmetic
     if arithmetic and not library.current().function("has_arithmetic", c_int64, c_char_p)(bytes(encoded)):
         return None
-    launch = _launcher(encoded)
+    launch = launcher("multiply", library.structure("OneProduct")(1, encoded), PRODUCT_TENSORS)
     read_left, read_right, read_other = map(operands.reader, (left, right, result))
     read_bias, allocate = operands.reader(bias) if bias else None, operands.allocator(result)
 

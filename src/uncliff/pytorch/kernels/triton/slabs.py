@@ -27,7 +27,7 @@ class _Cut(NamedTuple):
 
     source: range
     target: range
-    spoilt: int
+    discarded: int
 
 
 def _cut(walk: Walk, sources: int, start: int, end: int) -> _Cut:
@@ -109,8 +109,8 @@ def in_slabs(layer: Layer, plan: Callable[[Layer], Routine | None]) -> Routine |
         """Gives a slab's source, room for its target, and the part that is kept, of that room and of the whole."""
         copy = _empty(source, slab.source).copy_(_view(source, layer.source, [each.source for each in cuts]))
         room = _empty(source, slab.target)
-        whole = _view(target, layer.target, [each.target[each.spoilt :] for each in cuts])
-        return copy, room, room[tuple(slice(each.spoilt, None) for each in cuts)], whole
+        whole = _view(target, layer.target, [each.target[each.discarded :] for each in cuts])
+        return copy, room, room[tuple(slice(each.discarded, None) for each in cuts)], whole
 
     def results(source: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
         for cuts, slab in slabs:

@@ -99,9 +99,9 @@ def _far_corner(problem: Problem, layer: Convolution, operands: OperandSequence)
     ):
         return None
     # So many of a cut axis's first results take the cut for the image's edge.
-    spoilt = [(k - 1) * d + p for k, d, p in zip(layer.kernel, layer.dilation, layer.padding, strict=True)]
+    discarded = [(k - 1) * d + p for k, d, p in zip(layer.kernel, layer.dilation, layer.padding, strict=True)]
     side = int((MOST_POSITIONS / 16) ** (1 / layer.rank))
-    moves = [max(0, size - max(side, 3 * each + 1)) for size, each in zip(narrow, spoilt, strict=True)]
+    moves = [max(0, size - max(side, 3 * each + 1)) for size, each in zip(narrow, discarded, strict=True)]
     if not any(moves):
         return None
     wide = [move * stride for move, stride in zip(moves, layer.stride, strict=True)]
@@ -114,7 +114,7 @@ def _far_corner(problem: Problem, layer: Convolution, operands: OperandSequence)
     sample = convolution_samples(smaller, cast(Convolution, Convolution.of(smaller)), parts)[0]
     assert sample is not None
     starts, shape = (of_output, layer.out_shape) if forward else (of_input, layer.input.shape)
-    skipped = [each if start else 0 for each, start in zip(spoilt, starts, strict=True)]
+    skipped = [each if start else 0 for each, start in zip(discarded, starts, strict=True)]
     kept: tuple[Any, ...] = (..., *(slice(each, None) for each in skipped))
     ranges = (range(a + b, size) for a, b, size in zip(starts, skipped, shape[2:], strict=True))
     return Sample(shape, (*sample.picks[:2], *ranges), sample.values[kept])

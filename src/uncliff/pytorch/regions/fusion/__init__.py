@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from uncliff.pytorch.kernels.cpu import library
 from uncliff.pytorch.regions.fusion import (
@@ -53,7 +52,7 @@ def before_autograd(module: GraphModule) -> GraphModule:
     return module
 
 
-def fuse(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+def after_autograd(module: GraphModule) -> GraphModule:
     """Fuses operators in a functional ATen graph: one for inference, or both passes together."""
     if library.unavailable_reason() is None:
         for rewrite in _AFTER_AUTOGRAD:

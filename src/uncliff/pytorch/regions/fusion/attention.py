@@ -105,14 +105,14 @@ def whole(root: Node) -> None:
     _replace(root, (), _attend_whole, *arguments)
 
 
-def _replace(root: Node, hidden: Sequence[Node], function: Any, operands: Any, *arguments: Any) -> None:
+def _replace(root: Node, absorbed: Sequence[Node], function: Any, operands: Any, *arguments: Any) -> None:
     """Replaces attention, and copies the operands and the result where the script can write to them.
 
     Our kernel saves those tensors themselves for the backward pass, where stock may save copies.
     """
     trains = tensor(root).requires_grad
     operands = [each._replace(is_copied=trains and nodes.is_borrowed(each.node)) for each in operands]
-    fused = nodes.replace(root, hidden, function, operands, *arguments)
+    fused = nodes.replace(root, absorbed, function, operands, *arguments)
     if trains and nodes.is_handed_out(fused):
         with fused.graph.inserting_after(fused):
             copy = fused.graph.call_method("clone", (fused,))

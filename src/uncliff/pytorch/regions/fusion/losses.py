@@ -39,15 +39,15 @@ def cross_entropy(root: Node) -> None:
     require(equal(tensor(targets, (torch.int64,)).shape, [shape[0], *shape[2:]]))
     loss = _Loss(ignored, smoothing, reduction, tensor(root).dtype)
 
-    logits, hidden = _rows_of(source(root), 1), []
+    logits, absorbed = _rows_of(source(root), 1), []
     if name(root) == "nll_loss":
         require(name(logits) == "log_softmax" and nodes.axis_of(logits, 1) == tensor(logits).dim() - 1)
-        logits, hidden = _rows_of(source(logits), -1), [logits]
+        logits, absorbed = _rows_of(source(logits), -1), [logits]
     require(hint(tensor(logits).stride(-1)) == 1)
     try:
         _with_linear_layer(root, logits, targets, loss)
     except nodes.Mismatch:
-        nodes.replace(root, hidden, _of_logits, logits, targets, loss)
+        nodes.replace(root, absorbed, _of_logits, logits, targets, loss)
 
 
 def _rows_of(node: Any, class_axis: int) -> Any:

@@ -318,14 +318,14 @@ def _made_from(root: Node, inputs: Collection[Node]) -> list[Node]:
     return found
 
 
-def replace(root: Node, hidden: Iterable[Node], function: Callable[..., Tensor], *arguments: Any) -> Node:
+def replace(root: Node, absorbed: Iterable[Node], function: Callable[..., Tensor], *arguments: Any) -> Node:
     """Puts a call of a function, which AOTAutograd will trace, in the place of the root.
 
-    The `hidden` nodes, with all between them and the root, must have no other use.
+    The `absorbed` nodes, with all between them and the root, must have no other use.
     """
-    inputs, hidden = set(_nodes_in(arguments)), set(hidden) - {root}
+    inputs, absorbed = set(_nodes_in(arguments)), set(absorbed) - {root}
     inner = _made_from(root, inputs)
-    private = {root, *hidden}.union(*(_made_from(root, [each]) for each in hidden))
+    private = {root, *absorbed}.union(*(_made_from(root, [each]) for each in absorbed))
     require(
         private.isdisjoint(inputs)
         and all(user in private for node in private - {root} for user in node.users)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from uncliff.operators.convolution import Convolution
+from uncliff.operators.convolution import CONVOLUTION_OPTIONS, Convolution
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
 from uncliff.pytorch.kernels.cpu.epilogue import PLAIN
@@ -20,8 +20,6 @@ from uncliff.pytorch.regions.fusion.nodes import equal, hint, require, tensor
 from uncliff.pytorch.regions.fusion.tails import aten
 from uncliff.pytorch.regions.winners import is_better_in_aten
 from uncliff.pytorch.tensors import dtype_name
-
-_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
 def matrix_product(node: Node) -> None:
@@ -82,7 +80,9 @@ def _is_signal(node: Node) -> bool:
         dense(dtype_name(each.dtype), [hint(size) for size in each.shape]) for each in (input, weight)
     ]
     values: Any = (tuple(each) if isinstance(each, list) else each for each in node.args[3:])
-    problem = Problem("convolution", "cpu", (*operands, None), dict(zip(_OPTIONS, values, strict=True)))
+    problem = Problem(
+        "convolution", "cpu", (*operands, None), dict(zip(CONVOLUTION_OPTIONS, values, strict=True))
+    )
     layer = Convolution.of(problem)
     has_rows = equal([input.stride(2)], [1]) and tails.is_dense(result)
     return has_rows and layer is not None and has_wide_rows(layer) and planar_kernel(problem) is not None

@@ -37,13 +37,13 @@ def spelled_out(node: Node) -> None:
     total, power = _power(factor)
     require(power == (-0.5 if name(node) == "mul" else 0.5) and name(total) == "add")
     variance, epsilon = sorted(nodes.operands(total), key=lambda each: nodes.number(each) is not None)
-    hidden = [nodes.without_casts(variance)]
-    deviation, weight, bias = _deviation_in(hidden[0], hidden), None, None
-    if _deviation(numerator, deviation.axis, hidden) != deviation:
+    absorbed = [nodes.without_casts(variance)]
+    deviation, weight, bias = _deviation_in(absorbed[0], absorbed), None, None
+    if _deviation(numerator, deviation.axis, absorbed) != deviation:
         require(name(numerator) == "mul")
         scaled, weight = sorted(nodes.operands(numerator), key=lambda each: _is_per_channel(each, deviation))
         require(
-            _is_per_channel(weight, deviation) and _deviation(scaled, deviation.axis, hidden) == deviation
+            _is_per_channel(weight, deviation) and _deviation(scaled, deviation.axis, absorbed) == deviation
         )
 
     while user := nodes.only_user(node):
@@ -58,7 +58,7 @@ def spelled_out(node: Node) -> None:
         elif name(user) != "to" or source(user) is not node or not nodes.keeps_values(user):
             break
         node = user
-    _replace(node, hidden, deviation, weight, bias, nodes.number(epsilon))
+    _replace(node, absorbed, deviation, weight, bias, nodes.number(epsilon))
 
 
 def whole(node: Node) -> None:
@@ -96,22 +96,22 @@ def _reduced_axis(node: Any) -> int:
     return nodes.axis_of(node, 1)
 
 
-def _deviation_in(variance: Any, hidden: list[Node]) -> _Deviation:
+def _deviation_in(variance: Any, absorbed: list[Node]) -> _Deviation:
     require(name(variance) in ("mean", "var"))
     axis, squares = _reduced_axis(variance), nodes.without_casts(source(variance))
     if name(variance) == "var":
         require(argument(variance, 2, "unbiased", "correction", default=True) in (False, 0))
         return _Deviation(nodes.without_widening(source(variance)), True, axis)
     if (step := _step(squares)) and step[1] == 2:
-        return _deviation(step[0], axis, hidden)
+        return _deviation(step[0], axis, absorbed)
     require(name(squares) == "mul")
-    first, second = (_deviation(each, axis, hidden) for each in nodes.operands(squares))
+    first, second = (_deviation(each, axis, absorbed) for each in nodes.operands(squares))
     require(first == second)
     return first
 
 
-def _deviation(node: Any, axis: int, hidden: list[Node]) -> _Deviation:
-    """Adds the mean, if there is one, to the hidden nodes."""
+def _deviation(node: Any, axis: int, absorbed: list[Node]) -> _Deviation:
+    """Adds the mean, if there is one, to the absorbed nodes."""
     node = nodes.without_widening(node)
     if name(node) == "sub":
         input, mean = map(nodes.without_widening, nodes.operands(node))
@@ -120,7 +120,7 @@ def _deviation(node: Any, axis: int, hidden: list[Node]) -> _Deviation:
             and nodes.without_widening(source(mean)) is input
             and _reduced_axis(mean) == axis
         ):
-            hidden.append(mean)
+            absorbed.append(mean)
             return _Deviation(input, True, axis)
     return _Deviation(node, False, axis)
 
@@ -133,7 +133,7 @@ def _is_per_channel(node: Any, deviation: _Deviation) -> bool:
 
 
 def _replace(
-    root: Node, hidden: list[Node], deviation: _Deviation, weight: Any, bias: Any, epsilon: float | None
+    root: Node, absorbed: list[Node], deviation: _Deviation, weight: Any, bias: Any, epsilon: float | None
 ) -> None:
     input, result = tensor(deviation.input), tensor(root)
     require(epsilon is not None and result.requires_grad and equal(input.shape, result.shape))
@@ -143,7 +143,7 @@ def _replace(
     )
     require(len({tensor(each).dtype for each in (weight, bias) if each is not None}) < 2)
     nodes.replace(
-        root, hidden, _normalise, deviation, weight, bias, epsilon, result.dtype, nodes.order_of(result)
+        root, absorbed, _normalise, deviation, weight, bias, epsilon, result.dtype, nodes.order_of(result)
     )
 
 

@@ -12,12 +12,12 @@ RuleT = TypeVar("RuleT", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, namespace: str = "aten") -> Callable[[RuleT], RuleT]:
-    """Registers a rule for some operators. A name with no overload means the default one."""
+def rule(names: str) -> Callable[[RuleT], RuleT]:
+    """Registers a rule for some ATen operators. A name with no overload means the default one."""
 
     def register(function: RuleT) -> RuleT:
         for name in names.split():
-            RULES[f"{namespace}.{name}" if "." in name else f"{namespace}.{name}.default"] = function
+            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = function
         return function
 
     return register

@@ -74,7 +74,7 @@ class _Writer:
             if isinstance(unit, list)
             for variable in used
         ]
-        self._trusted = {*native, *(view.buffer for view in views if view != view.buffer.whole)}
+        self._read_by_address = {*native, *(view.buffer for view in views if view != view.buffer.whole)}
         self._external = self._given | {view.buffer for view in views}
         self._external.update(
             each for place, used in enumerate(uses) for each in used if self._last_uses[each] > place
@@ -133,7 +133,7 @@ class _Writer:
 
     def _write_checks(self, values: Any) -> None:
         for view in leaves_of(values):
-            if isinstance(view, View) and view.buffer in self._trusted:
+            if isinstance(view, View) and view.buffer in self._read_by_address:
                 name, dtype = self._names[view.buffer], self._constant(view.dtype)
                 layout = f"{name}, {self._text(view.sizes)}, {self._text(view.strides)}"
                 self._lines += [

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uncliff.operators.convolution import Convolution
+from uncliff.operators.convolution import CONVOLUTION_OPTIONS, Convolution
 from uncliff.operators.problem import CONVOLUTION, Operand, Problem
 from uncliff.pytorch.kernels.cpu import library, operands
 from uncliff.pytorch.kernels.cpu.convolution import depthwise, planar, winograd
@@ -25,7 +25,6 @@ from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, Epilogue
 from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.tensors import Kernel, describe, dtype_named
 
-_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _MOST_SEPARATE_GROUPS = 4
 
 
@@ -49,7 +48,7 @@ def convolve(
     """
     bias = None if bias is None else bias.contiguous()
     values = tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(output_padding), groups
-    options: dict[str, Any] = dict(zip(_OPTIONS, values, strict=True))
+    options: dict[str, Any] = dict(zip(CONVOLUTION_OPTIONS, values, strict=True))
     problem = Problem(CONVOLUTION, "cpu", (describe(input), describe(weight), describe(bias)), options)
     return _fused(problem, epilogue)(input, weight, bias, other, scale)
 

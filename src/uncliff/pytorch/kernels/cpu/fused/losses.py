@@ -64,15 +64,8 @@ def _gradient(
     return gradient
 
 
-def _allocate_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    ignored: int,
-    smoothing: float,
-    wanted: list[bool],
-) -> tuple[Tensor, ...]:
+def _allocate_linear(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    wanted = arguments[-1]
     shapes = (input.shape, weight.shape, weight.shape[:1])
     gradients = (
         _floats(input, *(shape if want else (0,))) for shape, want in zip(shapes, wanted, strict=True)
@@ -90,7 +83,7 @@ def _linear(
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
     """Gives each row's loss, and the gradients of their sum while a chunk's logits are at hand."""
-    results = _allocate_linear(input, weight, bias, targets, ignored, smoothing, wanted)
+    results = _allocate_linear(input, weight, wanted)
     losses, of_input, of_weight, of_bias = results
     count, classes = len(input), len(weight)
     chunks = max(1, count // max(_FEWEST_CHUNK_ROWS, _CHUNK_BYTES // (4 * classes)))
