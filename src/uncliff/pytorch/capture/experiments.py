@@ -95,7 +95,7 @@ def operators_changed_wholesale(plan: Plan) -> set[str]:
     changes = (
         (plan.module_regions, (*CONVOLUTIONS, *MATRIX_PRODUCTS)),
         (startup.cudnn_benchmark or startup.miopen_nhwc, CONVOLUTIONS),
-        (startup.miopen_database or startup.miopen_fast_find, CONVOLUTIONS),
+        (startup.miopen_database or startup.miopen_fast_find or startup.miopen_search_cutoff, CONVOLUTIONS),
         (startup.tunable_results or startup.rocblas, MATRIX_PRODUCTS),
         (startup.experimental_attention or startup.ck_attention, (ATTENTION,)),
     )
