@@ -101,6 +101,7 @@ class State(Struct, tag=True, omit_defaults=True):
     gpu_environment: dict[str, str] = field(default_factory=dict)
     uses_profiler: bool = False
     has_tracer: bool = False  # It has imported Dynamo, as optimizers and Transformers do.
+    why_no_regions: str | None = None  # On this PyTorch.
     timer_is_broken: bool = False  # Of a GPU's events.
     disables_benchmark: bool = False  # It sets `cudnn.benchmark = False`, which undoes a plan's setting.
 

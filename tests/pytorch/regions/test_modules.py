@@ -227,7 +227,7 @@ def test_the_named_axes_are_symbolic_at_once_and_others_once_they_change():
         traces = [
             (model(torch.randn(*sizes, 8)), runner.traces)[1] for sizes in [(2, 3), (2, 5), (3, 6), (4, 7)]
         ]
-    assert traces == [1, 1, 2, 2]
+    assert traces == [1, 1, 2, 2] or (traces == [1] * 4 and torch.__version__ < "2.13")  # All axes at once.
 
 
 def test_a_trace_that_takes_too_long_is_given_up():
@@ -311,6 +311,44 @@ def test_a_trace_keeps_neither_the_model_nor_its_inputs_alive():
         del model, x
         gc.collect()
         assert (runner.served, [each() for each in watched]) == (1, [None, None])
+
+
+def test_a_trace_is_not_used_for_an_object_at_the_address_of_one_that_it_knew():
+    def script():
+        model, results = Custom(lambda self, x: x * issubclass(self.kind, int)), []
+        for base in (int, float, float):
+            model.kind = None
+            gc.collect()
+            model.kind = type("Kind", (base,), {})
+            results.append(model(torch.ones(2)))
+        return results
+
+    assert both_ways(Custom, script).served == 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._autograd._top_saved_tensors_default_hooks",
+        "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch._C._current_autograd_node",
+        "torch._dynamo.convert_frame.compile_frame",
+        "torch._dynamo.guards.CheckFunctionManager",
+        "torch._functorch.aot_autograd.aot_module_simplified",
+    ],
+)
+def test_a_release_that_lacks_a_private_function_gets_stock_and_a_reason(name, monkeypatch, request, capfd):
+    def script():
+        model = Block(0.3)
+        model(torch.randn(4, 8)).square().sum().backward()
+        return gradients(model), model.state_dict()
+
+    monkeypatch.delattr(name)
+    modules.why_unsupported.cache_clear()
+    request.addfinalizer(modules.why_unsupported.cache_clear)
+    runner = both_ways(Block, script)
+    assert (runner.served, capfd.readouterr()) == (0, ("", ""))
+    assert name.rpartition(".")[2] in (modules.why_unsupported() or runner.why_declined)
 
 
 def test_threads_share_the_traces():

@@ -30,7 +30,7 @@ from uncliff.pytorch.capture.values import digest_loss, digest_output, needs_gra
 from uncliff.pytorch.hooks.dynamo import hidden, is_compiling, never_compiled
 from uncliff.pytorch.hooks.observer import observe_this_thread, unobserved
 from uncliff.pytorch.regions.clipping import replace_clipping
-from uncliff.pytorch.regions.modules import is_supported
+from uncliff.pytorch.regions.modules import why_unsupported
 
 # Later calls follow the tokens chosen so far, and rounding can flip a near tie.
 _COMPARED_CALLS_IN_GENERATE = 2
@@ -151,7 +151,8 @@ class StepHooks:
         call: Callable[..., Any] = torch.nn.Module._call_impl
         recorder, running = self._recorder, self._sites.running
         inner_call = call
-        if recorder.job.mode == "profile" and is_supported():
+        recorder.state.why_no_regions = why_unsupported()
+        if recorder.job.mode == "profile" and not recorder.state.why_no_regions:
             inner_call = functools.partial(ModuleTimes(recorder).call, call)
         outermost_call = torch.no_grad()(call) if recorder.job.mode == "no-grad" else inner_call
 

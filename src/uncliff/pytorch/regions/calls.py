@@ -15,7 +15,6 @@ from torch.nn.modules import module as module_globals
 
 _C: Any = torch._C
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}") for name in _HOOKS]
 
 
 class CallKind(NamedTuple):
@@ -72,18 +71,22 @@ def _is_convolution(module: nn.Module) -> bool:
 
 def is_watched() -> bool:
     """Tells whether a mode, a transform, a tracer or a hook expects to see each operator or module."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._len_torch_function_stack()
-        or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
-        or forward_ad._current_level >= 0
-        or any(_GLOBAL_HOOKS)
+    watchers = (  # All are read, so that one call shows whether this PyTorch has them.
+        _C._len_torch_dispatch_stack(),
+        _C._len_torch_function_stack(),
+        _C._are_functorch_transforms_active(),
+        _C._is_tracing(),
+        _symbolic_trace.is_fx_symbolic_tracing(),
+        forward_ad._current_level >= 0,
+        module_globals._global_forward_hooks,
+        module_globals._global_forward_pre_hooks,
+        module_globals._global_backward_hooks,
+        module_globals._global_backward_pre_hooks,
         # Checkpointing needs its second forward pass to save the same tensors as the first.
-        or _C._autograd._top_saved_tensors_default_hooks(False)
-        or torch.is_anomaly_enabled()
+        _C._autograd._top_saved_tensors_default_hooks(False),
+        torch.is_anomaly_enabled(),
     )
+    return any(watchers)
 
 
 def has_inner_hooks(module: nn.Module) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,6 @@ from uncliff.pytorch.tensors import kind_of_tensor
 
 _SETTINGS = {
     "donated_buffer": False,  # Or `retain_graph=True` raises.
-    "force_non_lazy_backward_lowering": True,  # A failure must come before the call, while stock can take it.
     "backward_pass_autocast": "off",
     "enable_autograd_cache": False,
 }
@@ -33,6 +34,7 @@ def lower(
     from torch._functorch import config, partitioners
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._inductor import config as inductor_config
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
     from uncliff.pytorch.regions import fusion
 
@@ -72,6 +74,9 @@ def lower(
         recomputing = partitioners.min_cut_rematerialization_partition
         split = recomputing if strategy.recomputes else partitioners.default_partition
         draws = sum(map(_draws, fused(joint).graph.nodes))
+        for node in joint.graph.nodes:  # PyTorch 2.9 takes a node without this for a tuple.
+            if isinstance(value := node.meta.get("val"), Tensor) and "tensor_meta" not in node.meta:
+                node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=False)
         with inductor_config.patch(fallback_random=False):  # Or the backward pass would draw again.
             passes = split(joint, inputs, **options)
         if sum(_draws(node) for each in passes for node in each.graph.nodes) != draws:
@@ -80,7 +85,7 @@ def lower(
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     keeping_unused_draws = inductor_config.patch(fallback_random=True)
-    with config.patch(settings), keeping_unused_draws, torch.fx.traceback.preserve_node_meta():
+    with config.patch(settings), _both_passes(), keeping_unused_draws, torch.fx.traceback.preserve_node_meta():
         compiled = aot_module_simplified(
             fusion.before_autograd(graph) if strategy.fuses else graph,
             example_inputs,
@@ -95,6 +100,17 @@ def lower(
     if places := [place for place in reference.written if place in unversioned]:
         compiled = _keeping_versions(compiled, places)
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
+
+
+def _both_passes() -> contextlib.AbstractContextManager[Any]:
+    """Has the backward graph built at once. A failure must come before the call, while stock can take it."""
+    from torch._functorch import aot_autograd, config
+
+    if hasattr(config, "force_non_lazy_backward_lowering"):
+        return config.patch(force_non_lazy_backward_lowering=True)
+    prepare = aot_autograd.prepare_aot_module_simplified  # In PyTorch 2.9 it is only an argument.
+    at_once = functools.partial(prepare, force_non_lazy_backward_lowering=True)
+    return mock.patch.object(aot_autograd, "prepare_aot_module_simplified", at_once)
 
 
 def _remove_idle_dropout(graph: GraphModule) -> None:

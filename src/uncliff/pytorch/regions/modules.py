@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +17,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from uncliff.errors import tolerate
+from uncliff.errors import raise_if_interruption, tolerate
 from uncliff.model.plan import Region
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
-from uncliff.pytorch.regions.calls import CallKind, is_watched, kind_of_call
+from uncliff.pytorch.regions.calls import CallKind, has_inner_hooks, is_watched, kind_of_call
 from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.strategy import STRATEGIES, Build, Strategy
 from uncliff.pytorch.regions.tracing import Forward
@@ -29,8 +30,19 @@ Handler = Callable[[CallKind, Forward, nn.Module, tuple[Any, ...], dict[str, Any
 # By the qualified name of a class, and then by the digest of a kind of call. An empty digest takes all others.
 Handlers = Mapping[str, Mapping[str, Handler]]
 
-OLDEST_PYTORCH = "2.10"
+OLDEST_PYTORCH = "2.9"
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit", "torch.fx")
+# Of `torch._C`, what is called where stock can no longer take over, as in a backward pass.
+_PRIVATE_FUNCTIONS = operator.attrgetter(
+    "_DisableAutocast",
+    "_autograd._get_current_graph_task_keep_graph",
+    "_autograd._get_sequence_nr",
+    "_current_autograd_node",
+    "_current_graph_task_id",
+    "_dynamo.eval_frame.get_eval_frame_callback",
+    "_has_storage",
+    "TensorBase._is_zerotensor",
+)
 # For tracing: a factor on the region's `compile_seconds`, and seconds beyond. A plan meets new sizes and modes.
 _TRIAL_ALLOWANCE, _PLAN_ALLOWANCE = (3.0, 10.0), (10.0, 60.0)
 
@@ -41,7 +53,23 @@ _hooked: dict[type, tuple[Forward, Forward]] = {}  # Stock's `forward` and ours,
 
 
 def is_supported() -> bool:
-    return bool(torch.__version__ >= OLDEST_PYTORCH)
+    return why_unsupported() is None
+
+
+@functools.cache
+def why_unsupported() -> str | None:
+    """Says why no module is hooked on this PyTorch. What a trace lacks comes to light as it is made."""
+    if torch.__version__ < OLDEST_PYTORCH:
+        return f"they need PyTorch {OLDEST_PYTORCH} or later"
+    try:
+        _PRIVATE_FUNCTIONS(torch._C)
+        module = nn.Sequential(nn.Identity())
+        is_watched(), has_inner_hooks(module), kind_of_call(module, (), {})
+    except Exception as error:
+        raise_if_interruption(error)
+        line = next(iter(str(error).splitlines()), type(error).__name__)
+        return f"PyTorch {torch.__version__} differs from the releases that uncliff knows ({line})"
+    return None
 
 
 def can_hook(module: nn.Module) -> bool:

@@ -31,6 +31,10 @@ class Items:
         return item
 
 
+def _name_of(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)  # A method in PyTorch 2.9.
+
+
 @contextlib.contextmanager
 def looked_up_by_position(lookups: dict[str, Callable[..., Any]]) -> Iterator[None]:
     """Makes this thread's trace read such items from its argument `items`, and notes how each is found."""
@@ -53,7 +57,7 @@ def looked_up_by_position(lookups: dict[str, Callable[..., Any]]) -> Iterator[No
             get_local_source_name(it) not in _FRAME for it in (container.source, sources[0])
         ):
             return None
-        expression = f"{container.source.name}[{sources[0].name}]"
+        expression = f"{_name_of(container.source)}[{_name_of(sources[0])}]"
         with contextlib.suppress(LookupError, NameError):
             lookup = eval(f"lambda L: {expression}", {})  # Dynamo's own names for sources are expressions.
             item = lookup(tx.output.local_scope)
@@ -70,7 +74,7 @@ def looked_up_by_position(lookups: dict[str, Callable[..., Any]]) -> Iterator[No
         return patched
 
     def call_method(container: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        item = item_of(tx, container, args[0]) if name == "get" and args else None
+        item = item_of(tx, container, args[0]) if name in ("get", "__getitem__") and args else None
         return stock_method(container, tx, name, args, kwargs) if item is None else item
 
     stock_method = ConstDictVariable.call_method

@@ -17,7 +17,7 @@ from uncliff.pytorch.tensors import span_of
 
 RandomState = list[tuple[torch.Generator, Tensor]]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
-_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+_C: Any = torch._C
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
@@ -62,9 +62,9 @@ class Reference:
     def writes_to_shared_memory(self, inputs: Sequence[Any]) -> bool:
         """Tells whether an input that the graph writes to overlaps another, which would not see the write."""
         tensors = [each for each in inputs if isinstance(each, Tensor)]
-        storages = [*map(_storage_address, tensors)]
+        storages = [*map(_C._storage_address, tensors)]
         for written in (inputs[place] for place in self.written):
-            if storages.count(storage := _storage_address(written)) > 1:
+            if storages.count(storage := _C._storage_address(written)) > 1:
                 sharing = (each for each, its in zip(tensors, storages, strict=True) if its == storage)
                 first, last = _addresses(written)
                 if sum(first <= end and start <= last for start, end in map(_addresses, sharing)) > 1:

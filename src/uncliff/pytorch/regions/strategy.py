@@ -49,8 +49,5 @@ STRATEGIES = {
 
 def build_eager(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
     """Calls the graph's operators one by one from Python."""
-    from torch.fx.graph import _BoxedCodeGen
-
-    graph.graph.set_codegen(_BoxedCodeGen())
     graph.recompile()
-    return graph.forward
+    return lambda arguments: graph.forward(*arguments)

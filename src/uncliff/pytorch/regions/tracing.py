@@ -6,9 +6,11 @@ Dynamo is used as a library. No frame is intercepted and nothing enters its cach
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import copy
 import gc
+import inspect
 import itertools
 import logging
 import random
@@ -20,11 +22,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import nn
+from torch.fx import GraphModule
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions
@@ -36,19 +39,22 @@ Forward = Callable[..., Any]
 Frame = dict[str, Any]
 _DYNAMO_SHARE = 0.5  # Of the time of a trace. AOTAutograd takes the rest.
 _numbers = itertools.count()
-_DYNAMO_SETTINGS = {
+# Results depend on these, so a release that lacks one gets no trace.
+_NEEDED_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
+    "trace_numpy": False,  # Its random numbers would become PyTorch's.
+}
+_OTHER_SETTINGS = {
     # A size or an integer becomes symbolic once a later trace finds it changed, on a module too.
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
     "allow_unspec_int_on_nn_module": True,
     "force_nn_module_property_static_shapes": False,
     "specialize_float": True,
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,  # `module.half()` changes no dictionary.
     "use_recursive_dict_tags_for_guards": False,
     "record_runtime_overhead": False,
     "suppress_errors": False,
-    "trace_numpy": False,  # Its random numbers would become PyTorch's.
     "reorderable_logging_functions": set(),
 }
 
@@ -72,12 +78,12 @@ class Trace:
     compiled: Callable[..., Any]
     reference: Reference
     lookups: dict[str, Callable[..., Any]]
-    kept: tuple[object, ...]  # What the guards know by address, which must not be reused.
+    freed: list[str]  # What the guards know by its address, and another object may now have that address.
 
     def bind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         """Returns the arguments for `function`, or None if this trace does not hold for the call."""
         frame = _frame(self.forward, module, args, kwargs, self.lookups or None)
-        return frame if self.passes_guards(frame) else None
+        return frame if self.passes_guards(frame) and not self.freed else None
 
     def graph_inputs(self, frame: Frame) -> tuple[Any, ...]:
         """Returns what `compiled` and `reference` would be given in this call, which does not happen."""
@@ -147,38 +153,76 @@ class Tracer:
         if hidden := _hidden_standard_modules():
             raise Declined(f"the tracer might import the script's own {min(hidden)}.py in place of Python's")
         with _isolated(self._symbolic, has_symbols=bool(self._symbolic) or self._has_traced):
-            from torch._dynamo import convert_frame
-            from torch._guards import TracingContext, tracing
+            from torch._guards import tracing
 
             scope: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds to it.
-            call = types.FunctionType(_call.__code__.replace(co_name=self._name), scope)
+            code = _call.__code__.replace(co_name=self._name)
             lookups: dict[str, Callable[..., Any]] = {}
             frame = _frame(forward, module, args, kwargs, lookups)
-            capture = convert_frame.preserve_global_state(convert_frame.fullgraph_capture)
             with (
                 positions.looked_up_by_position(lookups),
                 _within(_DYNAMO_SHARE * most_seconds),
                 _own_globals(),
             ):
-                captured = capture(call, (), frame)
+                output, graph = _capture(code, scope, frame)
             self._has_traced = True
-            output, graph = captured.graph_capture_output, captured.backend_input
             if graph is None:
                 raise Declined("it calls no operator")
             if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
                 raise Declined("it draws from Python's random numbers")
-            decline_nested_tensors(graph.graph_module, module)
-            context = TracingContext(graph.fake_mode)
-            context.tensor_to_context = graph.tensor_to_context
-            with tracing(context):
-                compiled, reference = lower(graph.graph_module, graph.example_inputs, self._strategy)
-            guards = output.build_guards(call.__code__, strict_error=True)
+            decline_nested_tensors(graph.module, module)
+            with tracing(graph.context):
+                compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
+            check, freed = _guards(code, output)
         if reference.is_plain:
             compiled = with_stocks_layouts(compiled, reference, graph.example_inputs)
-        scope = _with_quick_sizes(scope) | {graph.backend_id: _failing_cleanly(compiled, reference)}
-        function, check = types.FunctionType(output.bytecode, scope), guards.guard_manager.root.check
-        kept = tuple(each() for each in guards._weakrefs.values())
-        return Trace(forward, check, function, graph.backend_id, compiled, reference, lookups, kept)
+        scope = _with_quick_sizes(scope) | {graph.name: _failing_cleanly(compiled, reference)}
+        function = types.FunctionType(output.bytecode, scope)
+        made = Trace(forward, check, function, graph.name, compiled, reference, lookups, freed)
+        if bound := made.bind(module, args, kwargs):
+            made.graph_inputs(bound)  # Raises, while stock can take the call, if the function is not as we expect.
+        return made
+
+
+class _Graph(NamedTuple):
+    name: str  # By which Dynamo's bytecode calls it.
+    module: GraphModule
+    example_inputs: Sequence[Any]
+    context: Any  # For AOTAutograd.
+
+
+def _capture(code: types.CodeType, scope: dict[str, Any], frame: Frame) -> tuple[Any, _Graph | None]:
+    """Runs Dynamo on one frame, through `compile_frame`, which changes less between releases than its callers."""
+    from torch._dynamo import convert_frame
+    from torch._guards import CompileContext, TracingContext, compile_context
+
+    graphs: list[_Graph] = []
+
+    def keep(graph: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+        context = TracingContext(TracingContext.get().fake_mode)
+        context.tensor_to_context = TracingContext.get().tensor_to_context
+        graphs.append(_Graph(graph.meta["backend_id"], graph, example_inputs, context))
+        return graph
+
+    capture: Any = convert_frame.preserve_global_state(convert_frame.compile_frame)
+    with compile_context(CompileContext(convert_frame.get_compile_id({}))):
+        output = capture(
+            code, scope, frame, vars(builtins), (), compiler_fn=keep, one_graph=True, restart_reasons=set()
+        )
+    return output, graphs.pop() if graphs else None
+
+
+def _guards(code: types.CodeType, output: Any) -> tuple[Callable[[Frame], bool], list[str]]:
+    """Builds the check of a frame, and a list that will name each object of its that has been freed."""
+    from torch._dynamo.guards import CheckFunctionManager
+
+    freed: list[str] = []
+
+    class Guards(CheckFunctionManager):
+        def invalidate(self, obj_str: str) -> None:  # Dynamo's own only drops an entry of its cache.
+            freed.append(obj_str)
+
+    return Guards(code, output.tracer_output.output_graph, strict_error=True).guard_manager.root.check, freed
 
 
 def _hidden_standard_modules() -> set[str]:
@@ -249,18 +293,24 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
             ignoring = _only_for_other_threads(torch.random.set_rng_state)
             undo.enter_context(mock.patch.object(torch.random, "set_rng_state", ignoring))
         from torch._dynamo import config, convert_frame, utils
+        from torch._dynamo.variables.builder import is_dynamic_source
         from torch.fx.experimental import _config as shapes_config
 
         undo.enter_context(convert_frame.compile_lock)
+        # PyTorch 2.9 would guard the modes that were on when the script last compiled.
+        undo.enter_context(mock.patch.object(convert_frame, "initial_global_state", None))
         undo.enter_context(_without_logs())
         undo.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
         gc.set_threshold(*thresholds[:2], 2**30)  # A full collection would walk the script's whole heap.
         undo.callback(utils.counters.update, copy.deepcopy(utils.counters))
         undo.callback(utils.counters.clear)
-        settings = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)}
+        settings = {name: value for name, value in _OTHER_SETTINGS.items() if hasattr(config, name)}
+        settings |= _NEEDED_SETTINGS
         # With symbols, an entry of that cache costs more to use than to compute.
         undo.enter_context(config.patch(settings | {"fake_tensor_cache_enabled": not has_symbols}))
         undo.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        if "dim" not in inspect.signature(is_dynamic_source).parameters:  # It then takes only whole tensors.
+            symbolic = [each.partition(":")[0] for each in symbolic]
         sources = ",".join([positions.INDEX_SOURCES, *symbolic])
         undo.enter_context(torch.compiler.config.patch(dynamic_sources=sources))  # type: ignore[attr-defined]
         undo.enter_context(utils.get_metrics_context())

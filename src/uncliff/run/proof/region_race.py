@@ -43,6 +43,9 @@ def seconds_for_regions(first: Recording, step_seconds: float) -> float:
 def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     """Races regions against stock's modules with the plan's operators, where light work holds enough time."""
     first, step_seconds = confirmer.first, evidence.expected_step_seconds()
+    if reason := first.state.why_no_regions:
+        evidence.notes.append(f"Regions were not tried: {reason}.")
+        return
     spare, calls = confirmer.seconds_left() - _RUNS * first.overhead_seconds, module_calls(first)
     usual = choose_regions(calls, step_seconds, _USUAL_TRACING_SECONDS)
     chosen = choose_regions(calls, step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS)))

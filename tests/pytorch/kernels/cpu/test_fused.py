@@ -4,7 +4,7 @@ import torch
 from tests.pytorch.kernels.cpu import fused_calls
 from uncliff.pytorch.kernels.cpu import library
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="only regions use these operators")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="only regions use these operators")
 
 
 def test_random_calls_agree_with_stock(instruction_set):

@@ -28,7 +28,7 @@ class Holding(nn.Module):
         self.function, self.held = function, nn.ParameterList(held)
 
     def forward(self, *inputs):
-        return self.function(*inputs, *self.held)
+        return self.function(*inputs, *[self.held[place] for place in range(len(self.held))])
 
 
 def leaf(*shape, dtype=torch.float32):
