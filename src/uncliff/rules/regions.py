@@ -18,7 +18,7 @@ SLOW_MODULE = Rule(
     explanation="A module spends much of its time in Python and in light operators, each of which reads and writes "
     "whole tensors. Traced once and run as a whole, it measured faster in the script. Tracing costs some seconds in "
     "each process, and the finding says after how many steps that is repaid.",
-    applies_to="PyTorch 2.10 and later.",
+    applies_to="PyTorch 2.9 and later.",
     fix="`uncliff run SCRIPT` puts it in the plan, and `uncliff apply SCRIPT` uses it.",
 )
 

@@ -85,7 +85,12 @@ def lower(
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     keeping_unused_draws = inductor_config.patch(fallback_random=True)
-    with config.patch(settings), _both_passes(), keeping_unused_draws, torch.fx.traceback.preserve_node_meta():
+    with (
+        config.patch(settings),
+        _both_passes(),
+        keeping_unused_draws,
+        torch.fx.traceback.preserve_node_meta(),
+    ):
         compiled = aot_module_simplified(
             fusion.before_autograd(graph) if strategy.fuses else graph,
             example_inputs,

@@ -180,7 +180,9 @@ class Tracer:
         function = types.FunctionType(output.bytecode, scope)
         made = Trace(forward, check, function, graph.name, compiled, reference, lookups, freed)
         if bound := made.bind(module, args, kwargs):
-            made.graph_inputs(bound)  # Raises, while stock can take the call, if the function is not as we expect.
+            made.graph_inputs(
+                bound
+            )  # Raises, while stock can take the call, if the function is not as we expect.
         return made
 
 

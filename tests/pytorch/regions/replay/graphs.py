@@ -73,6 +73,11 @@ def _rotated(x, axis):
     return torch.cat([-x.narrow(axis, half, x.shape[axis] - half), x.narrow(axis, 0, half)], axis)
 
 
+def _scattered(x, step):
+    x = x.contiguous() if torch.__version__ < "2.13" else x  # An expanded one may be declined there.
+    return x.slice_scatter(x[1::step] * 3, 0, 1, None, step)
+
+
 def _product(x, y):
     return x @ _like(x, y).expand_as(x).mT / x.shape[-1] if x.dim() > 1 and x.shape[-2] < 200 else x + 1
 
@@ -100,7 +105,7 @@ OPERATIONS = (
     lambda x, y, n: x.unsqueeze(0).expand(3, *x.shape) if x.dim() < 4 else x[:1],
     lambda x, y, n: _rotated(x, _axis(x, n)),
     lambda x, y, n: torch.cat([x, x * 2, _like(x, y).expand_as(x)], _axis(x, n)),
-    lambda x, y, n: x.slice_scatter(x[1 :: 1 + n % 2] * 3, 0, 1, None, 1 + n % 2),
+    lambda x, y, n: _scattered(x, 1 + n % 2),
     lambda x, y, n: _product(x, y),
     lambda x, y, n: x.flip(0),  # Left to ATen.
 )

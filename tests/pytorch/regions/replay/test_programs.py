@@ -108,6 +108,14 @@ def test_a_size_that_depends_on_the_data_is_declined():
         replayed(traced(lambda x: [x.nonzero().float() * 2], [torch.ones(3)], "symbolic"))
 
 
+def test_a_result_that_was_traced_as_overlapping_itself_is_declined():
+    graph = traced(lambda x: [x.slice_scatter(x[1:] * 3, 0, 1)], [torch.ones(3, 5)])
+    (scatter,) = graph.graph.output_node().all_input_nodes
+    scatter.meta["val"] = scatter.meta["val"][:1].expand(3, 5)
+    with pytest.raises(Declined, match="overlaps itself"):
+        replayed(graph)
+
+
 def test_an_input_is_freed_after_its_last_segment(monkeypatch):
     monkeypatch.setattr(schedule, "_RUN_BYTES", 0)
     inputs = [torch.randn(8, 8)]

@@ -143,6 +143,8 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
                     isinstance(each, View | None) for each in leaves_of(result)
                 ):
                     raise Unsupported("The result is not a plain tensor.")
+                if any(map(_overlaps_itself, leaves_of(result))):  # As PyTorch 2.9 traces some scatters.
+                    raise Declined(f"the traced result of {target} overlaps itself")
                 steps += rule(result, *_in_schema_order(target, args, kwargs))
                 return result
             except Unsupported:
@@ -153,6 +155,12 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         if isinstance(variable, Buffer):
             variable.constant = None  # The call may change it, or return a view that a later one changes.
     return result
+
+
+def _overlaps_itself(view: View | None) -> bool:
+    if view is None or 0 in view.sizes:
+        return False
+    return any(stride == 0 and size != 1 for size, stride in zip(view.sizes, view.strides, strict=True))
 
 
 def _rule_for(node: Node, target: OpOverload) -> Rule | None:
