@@ -79,7 +79,7 @@ static void differentiate_panel(const Panel *panel, const Gradients *gradients) 
                 differentiate_softmax(weights + at, of_scores + at, columns, first, rest, mean, scale, 1);
         }
         /* A replaced score has no gradient, even where it has a weight. */
-        const float *replaces = skips ? NULL : panel->mask->replaces;
+        const float *replaces = skips ? NULL : replaced_scores(panel);
         for (i64 at = greater(panel->mask->plain - key, 0) * columns; replaces && at < keys * columns;
              at += LANES)
             store(of_scores + at,

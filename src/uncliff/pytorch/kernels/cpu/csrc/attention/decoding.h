@@ -88,7 +88,8 @@ static void fill_row(const Decoded *decoded, i64 row, float *scores) {
     const uint8_t *flags = decoded->job->call->tensors[FLAGS];
     const i64 origin = row_origin(decoded, FLAGS, row), step = layer->strides[FLAGS][3];
     for (i64 key = 0; flags && key < decoded->keys; key++)
-        if ((flags[origin + key * step] != 0) == layer->hiding_flag) scores[key] = (float)layer->fill;
+        if ((flags[origin + key * step] != 0) == layer->hiding_flag)
+            scores[key] = (float)layer->fill + (layer->spelled_out ? 0 : scores[key]);
 }
 
 static void mask_row(const Decoded *decoded, i64 row, float *scores) {

@@ -38,6 +38,8 @@ typedef struct {
     float *rest; /* The panels that one pass adds. */
     PanelMask *masks;
     const PanelMask *mask;
+    i64 checked_below, checked_from; /* The keys and values outside this range have been checked, */
+    bool is_finite;                  /* and this is what was found. */
 } Panel;
 
 static i64 head_floats(const AttentionJob *job) { return job->layer->keys * job->stride; }
@@ -134,6 +136,7 @@ static void open_key_head(Panel *panel, i64 index) {
     panel->sample = index / heads;
     move_key_head(panel, KEY, index % heads, panel->keys);
     move_key_head(panel, VALUE, index % heads, panel->values);
+    panel->checked_below = 0, panel->checked_from = panel->job->layer->keys, panel->is_finite = true;
 }
 
 static i64 panel_origin(const Panel *panel, int tensor) {
@@ -205,6 +208,36 @@ static void pack_mask(const Panel *panel, PanelMask *mask) {
     if (flagged && layer->fill > mask->ceiling) mask->ceiling = (float)layer->fill;
 }
 
+/* The keys that a causal mask leaves, or all. */
+static i64 reachable_keys(const Panel *panel) {
+    const Attention *layer = panel->job->layer;
+    return layer->causal ? lesser(layer->keys, panel->first_query + panel->queries) : layer->keys;
+}
+
+static bool are_finite(const Panel *panel, i64 first, i64 end) {
+    const i64 stride = panel->job->stride, width = panel->job->layer->width;
+    Mask nans = is_nan(broadcast(0));
+    for (i64 row = first * stride; row < end * stride; row += stride)
+        for (i64 at = row; at < row + width; at += LANES) {
+            const Vector zeros = multiply(load(panel->keys + at), broadcast(0));
+            nans = either(nans, is_nan(multiply(zeros, load(panel->values + at))));
+        }
+    return !mask_bits(nans);
+}
+
+/* An infinity or a NaN spreads through a weight of zero, so its key cannot be skipped. Each is read once. */
+static void check_masked_keys(Panel *panel) {
+    const i64 first = panel->mask->first, end = panel->mask->end;
+    if (first > panel->checked_below) {
+        panel->is_finite &= are_finite(panel, panel->checked_below, first);
+        panel->checked_below = first;
+    }
+    if (end < lesser(panel->checked_from, reachable_keys(panel))) {
+        panel->is_finite &= are_finite(panel, end, panel->checked_from);
+        panel->checked_from = end;
+    }
+}
+
 /* Panels are numbered through the query heads that share the key head. */
 static void open_panel(Panel *panel, i64 key_head, i64 index) {
     const AttentionJob *job = panel->job;
@@ -222,18 +255,13 @@ static void open_panel(Panel *panel, i64 key_head, i64 index) {
         pack_mask(panel, mask);
     }
     panel->mask = mask;
-}
-
-/* The keys that a causal mask leaves, or all. */
-static i64 reachable_keys(const Panel *panel) {
-    const Attention *layer = panel->job->layer;
-    return layer->causal ? lesser(layer->keys, panel->first_query + panel->queries) : layer->keys;
+    check_masked_keys(panel);
 }
 
 /* Tells whether the masked keys get a weight of exactly 0 beside these scores, so that they can be skipped.
  */
 static bool outweighs_masked_keys(const Panel *panel, const float *highest) {
-    bool outweighs = true;
+    bool outweighs = panel->is_finite;
     for (i64 i = 0; i < panel->queries; i++) outweighs &= highest[i] > panel->mask->ceiling + 100;
     return outweighs;
 }
@@ -254,6 +282,11 @@ static void mix_keys(const Panel *panel, float *to, const float *head, i64 key, 
     multiply_into(&(Target){to, panel->columns, true}, &left, weights, panel->columns);
 }
 
+/* Stock's fused attention adds minus infinity for a flag, which leaves a NaN as it is. */
+static const float *replaced_scores(const Panel *panel) {
+    return panel->job->layer->spelled_out || panel->job->layer->causal ? panel->mask->replaces : NULL;
+}
+
 /* Scores a block of keys, and raises `highest` to match. They are scaled after the product, as in stock, so
  * that either's logsumexp fits the other's scores. */
 static void score_keys(const Panel *panel, i64 key, i64 keys, float *highest) {
@@ -267,7 +300,7 @@ static void score_keys(const Panel *panel, i64 key, i64 keys, float *highest) {
     dot_with_keys(panel, (Target){scores + plain * columns, columns, false, scale}, panel->keys, key + plain,
                   keys - plain, panel->packed_queries);
     const i64 dtype = masked_dtype(panel->job->layer);
-    const float *addends = panel->mask->addends + key * columns, *replaces = panel->mask->replaces;
+    const float *addends = panel->mask->addends + key * columns, *replaces = replaced_scores(panel);
     for (i64 c = 0; c < columns; c += LANES) {
         Vector most = load(highest + c);
         i64 at = plain * columns + c;
