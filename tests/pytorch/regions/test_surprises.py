@@ -1,6 +1,7 @@
 """A script does what the trace did not see, and gets stock's results from a replayed region."""
 
 import contextlib
+import math
 import runpy
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from tests.pytorch.kernels.cpu.conftest import native_kernels  # noqa: F401
 from tests.pytorch.regions.test_modules import both_ways
 from uncliff.model.plan import Region
+from uncliff.pytorch.kernels.cpu import launch
 from uncliff.pytorch.regions import modules
 from uncliff.pytorch.regions.strategy import STRATEGIES, Strategy
 
@@ -26,8 +28,8 @@ class Calling(nn.Module):
         return self.function(*inputs)
 
 
-def replayed(function, script):
-    return both_ways(Calling, lambda: script(Calling(function)), STRATEGIES["replay"])
+def replayed(function, script, **tolerances):
+    return both_ways(Calling, lambda: script(Calling(function)), STRATEGIES["replay"], **tolerances)
 
 
 def leaf(*shape):
@@ -184,3 +186,132 @@ def test_a_frozen_batch_norm_trains_under_autocast():
         return torch.autograd.grad(y.sum(), x)
 
     assert replayed(nn.BatchNorm2d(4).eval(), script).served == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "served"),
+    [
+        (lambda x: F.dropout(x, 1.0), 0),
+        (lambda x: F.dropout(x.mT * 2, 0.3, inplace=True), 0),
+        (lambda x: F.alpha_dropout(x.mT, 0.3, training=True), 0),
+        (lambda x: x.mT * torch.empty_like(x.mT).bernoulli_(0.3), 0),
+        (lambda x: x * torch.empty(6, 16)[:, ::2].normal_(), 0),
+        (lambda x: F.dropout(x * 2, 0.3, inplace=True).mT * torch.empty_like(x.mT).normal_(), 1),
+    ],
+)
+def test_random_numbers_fall_where_stocks_do(function, served):
+    assert replayed(function, lambda model: model(leaf(6, 8))).served == served
+
+
+def test_a_sparse_gradient_stays_sparse():
+    def script(model):
+        x, other, rows = leaf(4, 8), leaf(4, 8), torch.tensor([1, 2])
+        found = [
+            torch.autograd.grad(F.embedding(rows, table, sparse=True).sum(), (x, other), allow_unused=True)
+            for table in (model(x)[0], model(x, other)[0])
+        ]
+        return found[0][0].is_sparse, [(it.to_dense(), unused) for it, unused in found]
+
+    assert replayed(lambda *tables: [each * 3 for each in tables], script).served == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "trains"),
+    [
+        (lambda x: x.std(-1), False),
+        (lambda x: F.layer_norm(x, (16,)), False),
+        (lambda x: F.layer_norm(x, (16,)), True),
+    ],
+)
+def test_rows_near_overflow_are_left_to_stock(function, trains):
+    def script(model):
+        x = torch.randn(3, 16, requires_grad=trains)
+        return [model(x * scale) for scale in (math.nan, math.inf, 1e12, 1e30, 1)]
+
+    runner = replayed(function, script, equal_nan=True)
+    assert runner.served == 4 and "gave up" in runner.why_declined
+
+
+def test_a_norm_lets_a_script_write_to_what_stock_does_not_save():
+    def function(x, image, bias, shift):
+        centred = x - x.mean(-1, keepdim=True)
+        x = centred / (centred.square().mean(-1, keepdim=True) + 0.1).sqrt() + shift
+        return x * F.batch_norm(image, None, None, torch.ones(3), bias, training=True).relu()
+
+    def script(model):
+        inputs = leaf(2, 3, 16), leaf(2, 3, 16), nn.Parameter(torch.randn(3)), leaf(16)
+        y = model(*inputs)
+        with torch.no_grad():
+            inputs[0].zero_(), inputs[2].add_(1), inputs[3].zero_()
+        return torch.autograd.grad(y.mean(), inputs)
+
+    assert replayed(function, script).served == 1
+
+
+def test_inputs_change_before_a_second_derivative():
+    def script(model):
+        x, shift, offset = leaf(4), torch.randn(4), leaf(4) * 1
+        y = x.sin()
+        y += model(y, shift, offset)
+        shift.add_(5), offset.mul_(2)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.sum(), x)
+
+    assert replayed(lambda x, shift, offset: (x + shift).tanh() + offset, script).served == 1
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        lambda q, k, v, shown: (q @ k.mT).masked_fill(~shown, -math.inf).softmax(-1) @ v,
+        lambda q, k, v, shown: (q @ k.mT + shown.float().log()).softmax(-1) @ v,
+        F.scaled_dot_product_attention,
+    ],
+)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_masked_nan_spreads_as_it_does_on_stock(attention, queries):
+    def script(model):
+        q, k, v = leaf(5, 1, queries, 8), torch.randn(5, 1, 30, 8), torch.randn(5, 1, 30, 8)
+        k[0, 0, 0, 1] = k[1, 0, -1, 2] = v[2, 0, 1, 3] = math.nan
+        v[3, 0, -2, 4] = math.inf
+        shown = F.pad(torch.ones(queries, 20, dtype=torch.bool), (3, 7))
+        mixed = model(q, k.requires_grad_(), v.requires_grad_(), shown)
+        return [each.flatten() for each in (mixed, *torch.autograd.grad(mixed.sum(), (q, k, v)))]
+
+    assert replayed(attention, script, equal_nan=True, atol=1e-4, rtol=1e-4).served == 1
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_no_step_reads_memory_that_none_has_written(fuses, monkeypatch):
+    allocate = torch._C._dynamo.guards._empty_strided_cpu
+
+    def poisoned(*layout):
+        tensor = allocate(*layout)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    class Workspaces(list):
+        def pop(self):
+            (workspace := super().pop())._memory[:] = 255
+            return workspace
+
+    def block(x, weight, mask):
+        x = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k, v = (each.transpose(1, 2) for each in F.linear(x, weight).view(2, 9, 8, 6).split([4, 2, 2], 2))
+        q, k = (each + torch.cat([-each[..., 3:], each[..., :3]], -1) for each in (q, k))
+        k, v = (each[:, :, None].expand(2, 2, 2, 9, 6).reshape(2, 4, 9, 6) for each in (k, v))
+        weights = F.dropout((q @ k.mT * 0.01 + mask).softmax(-1), 0.2)
+        return F.silu((weights @ v).transpose(1, 2).flatten(2))
+
+    def script():
+        inputs, mask = (leaf(2, 9, 13), leaf(48, 13)), torch.full((2, 1, 9, 9), torch.finfo().min).triu(1)
+        mask[1, ..., :3] = torch.finfo().min
+        y = Calling(block)(*inputs, mask)
+        return y, torch.autograd.grad(y.mean(), inputs)
+
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", poisoned)
+    monkeypatch.setattr(
+        launch, "_spare", Workspaces([launch._Workspace((4 + torch.get_num_threads()) << 22)])
+    )
+    strategy = Strategy("replay", STRATEGIES["replay"].build, fuses=fuses)
+    assert both_ways(Calling, script, strategy, atol=1e-4, rtol=1e-4).served == 1

@@ -24,6 +24,17 @@ _SETTINGS = {
 }
 _OWN_OUTPUTS = ("non_alias", "unsafe_view_alias", "custom_function_view")  # Of AOTAutograd's kinds of output.
 _UNVERSIONED_WRITERS = ("batch_norm", "instance_norm", "_get_data_attr")
+# What a trace makes of the operators that fill a tensor with random numbers.
+_FILLS = (
+    "bernoulli",
+    "cauchy",
+    "exponential",
+    "geometric",
+    "log_normal",
+    "normal_functional",
+    "random",
+    "uniform",
+)
 _ENCODER_LAYER, _KEY_PADDING = "_transformer_encoder_layer_fwd", 1  # The second is a type of mask.
 
 
@@ -36,7 +47,7 @@ def lower(
     from torch._inductor import config as inductor_config
     from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
-    from uncliff.pytorch.regions import fusion
+    from uncliff.pytorch.regions import fusion, saving
 
     _remove_idle_dropout(graph)
     _decline_what_would_show(graph, example_inputs)
@@ -67,12 +78,14 @@ def lower(
         return built
 
     def fused(aten: GraphModule) -> GraphModule:
+        _decline_other_draws(aten)
         reference.draws = any(map(_draws, aten.graph.nodes))
         return fusion.after_autograd(aten) if strategy.fuses else aten
 
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         recomputing = partitioners.min_cut_rematerialization_partition
         split = recomputing if strategy.recomputes else partitioners.default_partition
+        stocks = saving.saved_by_stock(joint)
         draws = sum(map(_draws, fused(joint).graph.nodes))
         for node in joint.graph.nodes:  # PyTorch 2.9 takes a node without this for a tuple.
             if isinstance(value := node.meta.get("val"), Tensor) and "tensor_meta" not in node.meta:
@@ -81,6 +94,7 @@ def lower(
             passes = split(joint, inputs, **options)
         if sum(_draws(node) for each in passes for node in each.graph.nodes) != draws:
             raise Declined("it draws random numbers that it does not use")
+        saving.copy_inputs(passes[0], options["num_fwd_outputs"], stocks, reference, example_inputs)
         return passes
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
@@ -228,6 +242,24 @@ def _note_effects(reference: Reference, *, trains: bool) -> bool:
         reference.differentiable = [place for place, kind in kinds.items() if kind in _OWN_OUTPUTS]
     effects = (reference.written, found.num_outputs_aliased, found.num_intermediate_bases, found.tokens)
     return not any(effects) and found.grad_enabled_mutation is None
+
+
+def _decline_other_draws(aten: GraphModule) -> None:
+    """Declines the operators that draw other random numbers than those which they stand for in stock."""
+    from uncliff.pytorch.regions.fusion.nodes import hint, order_of, value
+
+    operators = torch.ops.aten
+    for node in aten.graph.nodes:
+        if node.target is operators.native_dropout.default and node.args[1] == 1:  # Stock draws nothing.
+            raise Declined("its dropout drops everything")
+        if getattr(node.target, "_opname", "") in _FILLS and node.target is not operators.bernoulli.default:
+            # Stock fills a tensor in the order of its memory. The trace fills a dense copy, or a contiguous one.
+            filled, step = value(node.args[0]), 1
+            order = range(filled.dim()) if node.target is operators.bernoulli.p else order_of(filled)
+            for axis in reversed(order):
+                if hint(filled.shape[axis]) > 1 and hint(filled.stride(axis)) != step:
+                    raise Declined("it draws random numbers into a tensor that is not contiguous")
+                step *= hint(filled.shape[axis])
 
 
 def _draws(node: Node) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule
 
 from uncliff.errors import tolerate
 from uncliff.pytorch.tensors import span_of
 
+Gradients = Sequence[Tensor | None]
 RandomState = list[tuple[torch.Generator, Tensor]]
 _MODIFIED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _C: Any = torch._C
@@ -43,6 +43,8 @@ class Reference:
         self.is_plain = False  # It is for inference, and only makes new tensors.
         self.written: list[int] = []  # The places of inputs.
         self.differentiable: list[int] = []  # The places of the outputs that come from the region's own node.
+        self.decisive: list[int] = []  # The places of the inputs whose values the gradients depend on.
+        self.copied: list[int] = []  # Those of them that a script may write to before the backward pass.
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         with contextlib.ExitStack() as modes:
@@ -52,10 +54,10 @@ class Reference:
             outputs: Sequence[Any] = self._graph.forward(*inputs)
             return outputs
 
-    def with_copies(self, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the inputs, with copies of those that the graph writes to."""
+    def with_copies(self, inputs: Sequence[Any], further: Sequence[int] = ()) -> list[Any]:
+        """Returns the inputs, with copies of those that the graph writes to, and of any further ones."""
         copies = list(inputs)
-        for place in self.written:
+        for place in {*self.written, *further}:
             copies[place] = copies[place].clone()
         return copies
 
@@ -135,75 +137,93 @@ def strides_of(tensor: Tensor) -> list[int]:
 
 
 def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> Callable[..., Any]:
-    """Adds what AOTAutograd lacks: gradients of gradients, and None for an input that no used output reads.
+    """Adds what AOTAutograd lacks: gradients of gradients, sparse ones, and None for an input that no used
+    output reads.
 
-    In those two cases the forward pass is repeated on stock, whose gradients replace the region's.
+    In those cases the forward pass is repeated on stock, whose gradients replace the region's.
     """
 
     def run(*given: Any) -> Any:
-        inputs, state = reference.with_copies(given), reference.random_state()
+        inputs, state = reference.with_copies(given, reference.copied), reference.random_state()
         outputs = compiled(*given)
+        node = outputs[reference.differentiable[0]].grad_fn
         numbers = {place: outputs[place].output_nr for place in reference.differentiable}
-        places = [
-            place for place, each in enumerate(inputs) if isinstance(each, Tensor) and each.requires_grad
-        ]
-        versions = _versions(inputs)
-
-        def replace(gradients: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> Any:
-            used = {
-                place: each for place, number in numbers.items() if (each := incoming[number]) is not None
-            }
-            replaced = None
-            if torch.is_grad_enabled() or len(used) < len(numbers):
-                is_stale = versions != _versions(inputs)
-                if is_stale and torch.is_grad_enabled():
-                    raise RuntimeError(_MODIFIED)
-                found = _gradients(reference, inputs, places, state, used)
-                replaced = _in_order_of_edges([inputs[place] for place in places], found, gradients)
-                if is_stale:  # The repeated pass then only tells which gradients are None.
-                    pairs = zip(gradients, replaced, strict=True)
-                    replaced = tuple(None if stocks is None else own for own, stocks in pairs)
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
-                inputs.clear()
-            return replaced
-
-        outputs[reference.differentiable[0]].grad_fn.register_hook(replace)
+        node.repeat = repeat = _Repeat(reference, inputs, state, numbers)
+        node.register_hook(repeat.after_backward)
+        if not hasattr(node._forward_cls, "takes_sparse"):
+            _take_sparse_gradients(node._forward_cls)
         return outputs
 
     return run
 
 
-def _versions(inputs: Sequence[Any]) -> list[int]:
-    return [each._version for each in inputs if isinstance(each, Tensor) and not each.is_inference()]
+class _Repeat:
+    """Holds what it takes to repeat one call on stock."""
+
+    def __init__(
+        self, reference: Reference, inputs: list[Any], state: RandomState, numbers: dict[int, int]
+    ) -> None:
+        self._reference, self._inputs, self._state, self._numbers = reference, inputs, state, numbers
+        self._places = [place for place, each in enumerate(inputs) if getattr(each, "requires_grad", False)]
+        self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        decisive = (self._inputs[place] for place in self._reference.decisive)
+        return [each._version for each in decisive if not each.is_inference()]
+
+    def is_stale(self) -> bool:
+        """Tells whether the script has written to an input that the gradients depend on."""
+        return self._versions != self._versions_now()
+
+    def after_backward(self, gradients: Gradients, incoming: Gradients) -> Gradients | None:
+        """Takes the region's gradient of each tensor among the inputs, and gives any that replace them."""
+        replaced = None
+        if torch.is_grad_enabled() or any(incoming[number] is None for number in self._numbers.values()):
+            if (is_stale := self.is_stale()) and torch.is_grad_enabled():
+                raise RuntimeError(_MODIFIED)
+            pairs = zip(self._inputs, self.gradients(incoming), strict=True)
+            found = [gradient for each, gradient in pairs if isinstance(each, Tensor)]
+            # If it is stale, the repeated pass only tells which gradients are None.
+            replaced = tuple(
+                None if own is None or its is None else own if is_stale or own.layout != its.layout else its
+                for own, its in zip(gradients, found, strict=True)
+            )
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._inputs.clear()
+        return replaced
+
+    def gradients(self, incoming: Gradients) -> Gradients:
+        """Gives stock's gradient of each input."""
+        reference, places = self._reference, self._places
+        used = {place: it for place, number in self._numbers.items() if (it := incoming[number]) is not None}
+        if not used:
+            return [None] * len(self._inputs)
+        creates_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), reference.drawing_from(self._state):
+            inputs = reference.with_copies(self._inputs)
+            for place in places:  # One input may have been computed from another, which must not count twice.
+                inputs[place] = inputs[place].view_as(inputs[place])
+            outputs = reference(*inputs)
+        found = torch.autograd.grad(
+            [outputs[place] for place in used],
+            [inputs[place] for place in places],
+            list(used.values()),
+            create_graph=creates_graph,
+            allow_unused=True,
+        )
+        return [*map(dict(zip(places, found, strict=True)).get, range(len(inputs)))]
 
 
-def _gradients(
-    reference: Reference, inputs: list[Any], places: list[int], state: RandomState, used: dict[int, Tensor]
-) -> Sequence[Tensor | None]:
-    if not used:
-        return [None] * len(places)
-    creates_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), reference.drawing_from(state):
-        inputs = reference.with_copies(inputs)
-        for place in places:  # One input may have been computed from another, which must not count twice.
-            inputs[place] = inputs[place].view_as(inputs[place])
-        outputs = reference(*inputs)
-    return torch.autograd.grad(
-        [outputs[place] for place in used],
-        [inputs[place] for place in places],
-        list(used.values()),
-        create_graph=creates_graph,
-        allow_unused=True,
-    )
+def _take_sparse_gradients(function: Any) -> None:
+    """Wraps the backward pass of one trace's autograd function. No hook may change a gradient's layout."""
+    traced, is_boxed = function.backward, getattr(function, "boxed_grads_call", False)
 
+    def backward(node: Any, *arguments: Any) -> Any:
+        incoming = arguments[0] if is_boxed else arguments
+        if all(each is None or each.layout == torch.strided for each in incoming):
+            return traced(node, *arguments)
+        dense = [each if each is None else each.to_dense() for each in incoming]
+        own = traced(node, dense) if is_boxed else traced(node, *dense)  # It checks and frees what was saved.
+        return own if node.repeat.is_stale() else tuple(node.repeat.gradients(incoming))
 
-def _in_order_of_edges(
-    inputs: list[Tensor], found: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
-) -> tuple[Tensor | None, ...]:
-    by_edge: dict[object, Tensor | None] = {
-        get_gradient_edge(each)[:2]: gradient for each, gradient in zip(inputs, found, strict=True)
-    }
-    edges = torch._C._current_autograd_node().next_functions
-    return tuple(
-        None if own is None else by_edge.get(edge, own) for edge, own in zip(edges, gradients, strict=True)
-    )
+    function.backward, function.takes_sparse = staticmethod(backward), True

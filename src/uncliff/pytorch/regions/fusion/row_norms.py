@@ -58,7 +58,9 @@ def spelled_out(node: Node) -> None:
         elif name(user) != "to" or source(user) is not node or not nodes.keeps_values(user):
             break
         node = user
-    _replace(node, absorbed, deviation, weight, bias, nodes.number(epsilon))
+    # Stock saves neither the bias nor an input that it only subtracts from, so a script may write to them.
+    is_unsaved = deviation.centres and name(absorbed[0]) == "mean" and nodes.is_borrowed(deviation.input)
+    _replace(node, absorbed, deviation, weight, bias, nodes.number(epsilon), (is_unsaved, bias is not None))
 
 
 def whole(node: Node) -> None:
@@ -133,7 +135,13 @@ def _is_per_channel(node: Any, deviation: _Deviation) -> bool:
 
 
 def _replace(
-    root: Node, absorbed: list[Node], deviation: _Deviation, weight: Any, bias: Any, epsilon: float | None
+    root: Node,
+    absorbed: list[Node],
+    deviation: _Deviation,
+    weight: Any,
+    bias: Any,
+    epsilon: float | None,
+    copies: tuple[bool, bool] = (False, False),
 ) -> None:
     input, result = tensor(deviation.input), tensor(root)
     require(epsilon is not None and result.requires_grad and equal(input.shape, result.shape))
@@ -143,7 +151,16 @@ def _replace(
     )
     require(len({tensor(each).dtype for each in (weight, bias) if each is not None}) < 2)
     nodes.replace(
-        root, absorbed, _normalise, deviation, weight, bias, epsilon, result.dtype, nodes.order_of(result)
+        root,
+        absorbed,
+        _normalise,
+        deviation,
+        weight,
+        bias,
+        epsilon,
+        result.dtype,
+        nodes.order_of(result),
+        copies,
     )
 
 
@@ -154,8 +171,11 @@ def _normalise(
     epsilon: float,
     dtype: torch.dtype,
     order: list[int],
+    copies: tuple[bool, bool],
 ) -> Tensor:
     input, centres, axis = deviation
+    input = input.clone() if copies[0] else input
+    bias = bias.clone() if copies[1] and bias is not None else bias
     input = input.to(torch.promote_types(input.dtype, dtype))
     axes = [*(each for each in range(len(order)) if each != axis), axis]
     is_last = axis == len(order) - 1

@@ -75,12 +75,12 @@ def _reduce(outs: View | Sequence[View], x: View, given: Any, formula: Callable[
 
 
 def _moments(x: Expression, count: Size, correction: Any = 0) -> tuple[Expression, Expression]:
-    """Gives the variance and the mean."""
+    """Gives the variance and the mean. Near overflow the call is left to stock, which sums in another way."""
     mean = total(x) / count
     freedom = (
         larger(expression(count) - (1 if correction is None else correction), 0) if correction != 0 else count
     )
-    return total((x - mean) * (x - mean)) / freedom, mean
+    return Expression("BOUNDED", total((x - mean) * (x - mean)), mean) / freedom, mean
 
 
 def _norm(x: Expression, order: Any) -> Expression:

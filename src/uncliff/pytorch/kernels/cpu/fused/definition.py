@@ -71,7 +71,8 @@ def _prepare(launch: Launch, examples: Tensor | tuple[Tensor, ...]) -> Callable[
     def call(*arguments: Any) -> Any:
         results = allocate()
         tensors = (*arguments, *results)
-        run(*operands.addresses(*[None if slot is None else tensors[slot] for slot in slots]))
+        if not run(*operands.addresses(*[None if slot is None else tensors[slot] for slot in slots])):
+            raise RuntimeError("A native kernel gave up on its data.")
         return results[0] if is_single else results
 
     return call

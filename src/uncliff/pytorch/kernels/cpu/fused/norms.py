@@ -152,9 +152,8 @@ def _row_fields(input: Tensor, gradient: Tensor, *arguments: Any) -> dict[str, A
 
 
 def _plan_rows(input: Tensor, *arguments: Any) -> Launch:
-    return Launch(
-        "rowwise", "Rowwise", _row_fields(input, input, *arguments), (0, None, 6, 1, 2, None, None, None)
-    )
+    fields = _row_fields(input, input, *arguments) | {"bounded": 1}
+    return Launch("rowwise", "Rowwise", fields, (0, None, 6, 1, 2, None, None, None))
 
 
 def _plan_rows_backward(gradient: Tensor, input: Tensor, *arguments: Any) -> Launch:

@@ -9,6 +9,7 @@
 #define FEWEST_BLOCK_FLOATS 512
 #define MOST_BLOCK_FLOATS 2048
 #define TRANSPOSED_ROWS 16
+#define MOST_SQUARES 1e36f
 
 typedef struct {
     const Loop *loop;
@@ -16,7 +17,7 @@ typedef struct {
     const Instruction *code;
     const Call *call;
     i64 columns, block_rows, block_columns, counts[MAX_LOOP_AXES]; /* Of blocks, up to the axis `split`. */
-    i64 slot_floats, sums_at, summed_columns, share_bytes;
+    i64 slot_floats, gave_up_at, sums_at, summed_columns, share_bytes;
 } LoopJob;
 
 typedef struct {
@@ -165,6 +166,15 @@ static Value reduce_rows(const Tile *tile, i64 operation, Value from, float *slo
     return (Value){slot, from.stride ? LANES : 0, 0};
 }
 
+static Value bounded(const Tile *tile, Value squares, Value means, float *slot, char *gave_up) {
+    for (i64 r = 0; r < (squares.stride ? tile->rows : 1); r++) {
+        const float sum = squares.at[r * squares.stride], mean = means.at[r * means.stride];
+        if (sum + mean * mean > MOST_SQUARES) *gave_up = 1;
+        store(slot + r * LANES, broadcast(sum));
+    }
+    return (Value){slot, squares.stride ? LANES : 0, 0};
+}
+
 static void add_columns(const Tile *tile, Value from, double *sums) {
     for (i64 c = 0; c < tile->width; c += LANES, from.at += from.step) {
         Vector sum = load(from.at);
@@ -210,6 +220,10 @@ static void run_tile(const Tile *tile, char *workspace) {
             break;
         case ROW_SUM:
         case ROW_MAX: values[i] = reduce_rows(tile, instruction->operation, values[input], slot); break;
+        case BOUNDED:
+            values[i] = bounded(tile, values[input], values[instruction->inputs[1]], slot,
+                                workspace + job->gave_up_at);
+            break;
         case COLUMN_SUM:
             add_columns(tile, values[input], sums);
             sums += job->summed_columns;
@@ -292,14 +306,18 @@ KERNEL(loop)(const Loop *loop, const Call *call) {
     job.summed_columns = round_up(job.columns, LANES);
     const i64 sums_bytes = column_sums * job.summed_columns * sizeof(double);
     reserve(&job.share_bytes, loop->slots * job.slot_floats * sizeof(float));
+    job.gave_up_at = reserve(&job.share_bytes, 1);
     job.sums_at = reserve(&job.share_bytes, sums_bytes);
     const i64 shares =
         greater(lesser(tasks, threads_for(elements * (double)(loop->instructions + 2), call)), 1);
     if (shares * job.share_bytes > call->workspace_bytes) return shares * job.share_bytes;
 
     for (i64 share = 0; share < shares; share++)
-        memset(call->workspace + share * job.share_bytes + job.sums_at, 0, sums_bytes);
+        memset(call->workspace + share * job.share_bytes + job.gave_up_at, 0,
+               job.share_bytes - job.gave_up_at);
     if (tasks) run_tasks(run_tiles, &job, tasks, shares);
+    for (i64 share = 0; share < shares; share++)
+        if (call->workspace[share * job.share_bytes + job.gave_up_at]) return GAVE_UP;
     if (column_sums) store_column_sums(&job, shares);
     return 0;
 }

@@ -8,11 +8,12 @@
 
 enum { BOOLEAN = BFLOAT16 + 1, INT32, INT64, FLOAT64 }; /* The last three are only loaded. */
 
-/* An instruction takes the values of up to three earlier ones. Comparisons give 0 or 1. */
+/* An instruction takes the values of up to three earlier ones. Comparisons give 0 or 1. BOUNDED takes
+ * each row's sum of squared deviations and its mean. It gives the sum, or gives up if they near overflow. */
 #define OPERATIONS                                                                                           \
     LOAD, STORE, COPY, CONSTANT, INTEGER, ROW_SUM, ROW_MAX, COLUMN_SUM, ADD, SUBTRACT, MULTIPLY, DIVIDE,     \
         MAXIMUM, MINIMUM, GREATER, AT_LEAST, EQUAL, WHERE, ABSOLUTE, FLOOR, SQRT, EXP, EXPM1, LOG, LOG1P,    \
-        SIN, COS, TANH, SIGMOID, ERF, NORMAL, GELU_SLOPE, TO_FLOAT16, TO_BFLOAT16
+        SIN, COS, TANH, SIGMOID, ERF, NORMAL, GELU_SLOPE, TO_FLOAT16, TO_BFLOAT16, BOUNDED
 enum { OPERATIONS };
 #define EXPANDED_TEXT(...) AS_TEXT(__VA_ARGS__)
 EXPORT ONE_COPY const char uncliff_loop_operations[] = EXPANDED_TEXT(OPERATIONS);

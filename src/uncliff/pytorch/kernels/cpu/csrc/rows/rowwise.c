@@ -11,6 +11,7 @@
 #define MAX_TILE_ROWS 32 /* A cache line of halves, if the tensor lies transposed. */
 #define TILE_FLOATS 2048
 #define TRANSPOSED_TILE_COLUMNS 256
+#define MOST_MAGNITUDE 1e15f
 
 /* The normalisations come last. */
 enum { GELU, GELU_BY_TANH, LAYER_NORM, RMS_NORM };
@@ -19,13 +20,14 @@ SHARED(Rowwise, {
     i64 function, dtype, parameter_dtype;
     double epsilon;
     Index rows, columns;
+    i64 bounded; /* Whether layer norm gives up on a row near overflow, where stock may give NaN. */
 });
 
 typedef struct {
     const Rowwise *problem;
     const Call *call;
     i64 rows, columns, tile_rows, tile_columns, column_tiles, stride;
-    i64 share_bytes, steps_at, tiles_at, affine_at;
+    i64 share_bytes, steps_at, tiles_at, affine_at, gave_up_at;
 } RowwiseJob;
 
 /* One tensor's part in a tile. */
@@ -94,14 +96,20 @@ static float *tile_row(const RowTile *tile, const RowwiseJob *job, i64 row) {
                           : tile->copy + row * job->stride;
 }
 
+/* A row with an infinity or a NaN has no deviation, and gives NaN as it does on stock. */
+static bool nears_overflow(Moments moments) {
+    return fabsf(moments.mean) + 1 / moments.inverse_deviation > MOST_MAGNITUDE;
+}
+
 /* Without tensors for the moments, both passes compute them. */
 static void layer_norm_row(const RowwiseJob *job, i64 row, float *to, const float *input,
-                           const float *gradient, Affine affine) {
+                           const float *gradient, Affine affine, i64 share) {
     void *means = job->call->tensors[SAVED_MEAN], *inverses = job->call->tensors[SAVED_INVERSE_DEVIATION];
     const i64 dtype = job->problem->parameter_dtype;
     const Moments moments = gradient && means
                                 ? (Moments){read_scalar(means, dtype, row), read_scalar(inverses, dtype, row)}
                                 : moments_of(input, job->columns, job->problem->epsilon);
+    if (job->problem->bounded && nears_overflow(moments)) *share_part(job, share, job->gave_up_at) = 1;
     if (gradient) differentiate_row(to, input, gradient, job->columns, affine, moments);
     else normalise_row(to, input, job->columns, affine, moments);
     if (gradient || !means) return;
@@ -115,6 +123,7 @@ static void run_row_tiles(const void *context, i64 first, i64 end, i64 share) {
     const Affine affine = function >= LAYER_NORM ? read_affine(job, share) : (Affine){0};
     const bool carries = function == RMS_NORM && job->call->tensors[SCALE_GRADIENT];
     i64 rows_done = 0;
+    *share_part(job, share, job->gave_up_at) = 0;
     RowTile tiles[OUTPUT + 1] = {0};
     for (int tensor = INPUT; tensor <= OUTPUT; tensor++) {
         tiles[tensor].columns = (Step *)share_part(job, share, job->steps_at) + tensor * job->tile_columns;
@@ -130,7 +139,7 @@ static void run_row_tiles(const void *context, i64 first, i64 end, i64 share) {
             const float *input = tile_row(&tiles[INPUT], job, r),
                         *gradient = tile_row(&tiles[GRADIENT], job, r);
             float *to = tile_row(&tiles[OUTPUT], job, r);
-            if (function == LAYER_NORM) layer_norm_row(job, top + r, to, input, gradient, affine);
+            if (function == LAYER_NORM) layer_norm_row(job, top + r, to, input, gradient, affine, share);
             else if (function == RMS_NORM)
                 rms_norm_row(to, input, gradient, job->columns, affine, job->problem->epsilon);
             else gelu_row(to, input, gradient, tiles[INPUT].block.column_count, function == GELU_BY_TANH);
@@ -157,11 +166,14 @@ KERNEL(rowwise)(const Rowwise *problem, const Call *call) {
     job.steps_at = reserve(&job.share_bytes, 3 * job.tile_columns * sizeof(Step));
     job.tiles_at = reserve(&job.share_bytes, 3 * job.tile_rows * job.stride * sizeof(float));
     job.affine_at = reserve(&job.share_bytes, 4 * job.stride * sizeof(float));
+    job.gave_up_at = reserve(&job.share_bytes, 1);
 
     const i64 tasks = ceil_divide(job.rows, job.tile_rows) * job.column_tiles;
     const i64 shares = lesser(tasks, threads_for(8.0 * job.rows * job.columns, call));
     if (shares * job.share_bytes > call->workspace_bytes) return shares * job.share_bytes;
     run_tasks(run_row_tiles, &job, tasks, shares);
+    for (i64 share = 0; share < shares; share++)
+        if (*share_part(&job, share, job.gave_up_at)) return GAVE_UP;
     if (whole_rows && call->tensors[GRADIENT]) write_affine_gradients(&job, shares);
     return 0;
 }
