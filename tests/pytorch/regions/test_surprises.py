@@ -315,3 +315,10 @@ def test_no_step_reads_memory_that_none_has_written(fuses, monkeypatch):
     )
     strategy = Strategy("replay", STRATEGIES["replay"].build, fuses=fuses)
     assert both_ways(Calling, script, strategy, atol=1e-4, rtol=1e-4).served == 1
+
+
+def test_a_gradient_can_be_viewed_where_stocks_can():
+    def script(model):
+        return torch.autograd.grad(model(x := leaf(4, 8)), x, torch.randn(4, 8).T)[0].view(-1)
+
+    assert replayed(lambda x: x.T.contiguous() * 2, script).served == 1

@@ -95,6 +95,7 @@ def lower(
         if sum(_draws(node) for each in passes for node in each.graph.nodes) != draws:
             raise Declined("it draws random numbers that it does not use")
         saving.copy_inputs(passes[0], options["num_fwd_outputs"], stocks, reference, example_inputs)
+        _make_gradients_contiguous(*passes)
         return passes
 
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
@@ -246,7 +247,7 @@ def _note_effects(reference: Reference, *, trains: bool) -> bool:
 
 def _decline_other_draws(aten: GraphModule) -> None:
     """Declines the operators that draw other random numbers than those which they stand for in stock."""
-    from uncliff.pytorch.regions.fusion.nodes import hint, order_of, value
+    from uncliff.pytorch.regions.fusion.nodes import order_of, value
 
     operators = torch.ops.aten
     for node in aten.graph.nodes:
@@ -254,12 +255,44 @@ def _decline_other_draws(aten: GraphModule) -> None:
             raise Declined("its dropout drops everything")
         if getattr(node.target, "_opname", "") in _FILLS and node.target is not operators.bernoulli.default:
             # Stock fills a tensor in the order of its memory. The trace fills a dense copy, or a contiguous one.
-            filled, step = value(node.args[0]), 1
-            order = range(filled.dim()) if node.target is operators.bernoulli.p else order_of(filled)
-            for axis in reversed(order):
-                if hint(filled.shape[axis]) > 1 and hint(filled.stride(axis)) != step:
-                    raise Declined("it draws random numbers into a tensor that is not contiguous")
-                step *= hint(filled.shape[axis])
+            filled = value(node.args[0])
+            if not _lies_in(filled, None if node.target is operators.bernoulli.p else order_of(filled)):
+                raise Declined("it draws random numbers into a tensor that is not contiguous")
+
+
+def _make_gradients_contiguous(forward: GraphModule, backward: GraphModule) -> None:
+    """Gives each contiguous input a contiguous gradient, which a script may view as it does stock's.
+
+    A trace cannot follow stock's layout, which depends on that of the incoming gradient. Autograd or an earlier
+    region would mostly have made the same copy.
+    """
+    from uncliff.pytorch.regions.fusion.nodes import value
+    from uncliff.pytorch.regions.fusion.tails import aten, inserter
+
+    output = backward.graph.output_node()
+    returned: Any = output.args[0]
+    gradients = list(returned)
+    for place, node in enumerate(forward.graph.find_nodes(op="placeholder")[: len(gradients)]):
+        found = value(gradients[place])
+        is_strided = isinstance(found, Tensor) and found.layout == torch.strided
+        if is_strided and _lies_in(value(node)) and not _lies_in(found):
+            gradients[place] = inserter(output)(
+                aten.clone.default, gradients[place], memory_format=torch.contiguous_format
+            )
+    output.args = (type(returned)(gradients),)
+    backward.recompile()
+
+
+def _lies_in(tensor: Tensor, order: Sequence[int] | None = None) -> bool:
+    """Tells whether a fake tensor is contiguous in the traced call, or dense with its axes in this order."""
+    from uncliff.pytorch.regions.fusion.nodes import hint
+
+    step = 1
+    for axis in reversed(order or range(tensor.dim())):
+        if hint(tensor.shape[axis]) > 1 and hint(tensor.stride(axis)) != step:
+            return False
+        step *= hint(tensor.shape[axis])
+    return True
 
 
 def _draws(node: Node) -> bool:
