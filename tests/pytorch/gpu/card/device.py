@@ -170,6 +170,7 @@ class Card:
         patch.setattr(Problem, "device_type", property(_device_type))
         patch.setattr(torch.version, "hip", "7.2")
         patch.setitem(sys.modules, "triton", None)
+        patch.delattr(torch._C, "_cuda_endAllocateToPool", raising=False)  # A GPU build has the real one.
         for name, function in self._torch_cuda().items():
             patch.setattr(torch.cuda, name, function)
         distance = user_code._distance  # The card's code stands for the runtime's, and is not the user's.
