@@ -314,16 +314,19 @@ def test_a_trace_keeps_neither_the_model_nor_its_inputs_alive():
 
 
 def test_a_trace_is_not_used_for_an_object_at_the_address_of_one_that_it_knew():
-    def script():
-        model, results = Custom(lambda self, x: x * issubclass(self.kind, int)), []
-        for base in (int, float, float):
-            model.kind = None
-            gc.collect()
-            model.kind = type("Kind", (base,), {})
-            results.append(model(torch.ones(2)))
-        return results
-
-    assert both_ways(Custom, script).served == 3
+    model, x = Custom(lambda self, x: x * issubclass(self.kind, int)), torch.ones(2)
+    neighbours = [type("Kind", (int,), {}) for _ in range(2000)]  # They keep the freed block from merging.
+    model.kind = neighbours.pop(-100)
+    with region(Custom) as runner:
+        assert torch.equal(model(x), x)
+        address, watched, model.kind = id(model.kind), weakref.ref(model.kind), None
+        gc.collect()
+        others = [type("Kind", (float,), {}) for _ in range(4000)]
+        if watched() or address not in map(id, others):
+            pytest.skip("the address was not used again")
+        (model.kind,) = (each for each in others if id(each) == address)
+        assert torch.equal(model(x), 0 * x)
+    assert runner.served == 2
 
 
 @pytest.mark.parametrize(

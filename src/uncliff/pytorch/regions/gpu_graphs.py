@@ -109,7 +109,7 @@ def _in_pieces(gpu: GpuRuntime, whole: GraphModule, changing: set[Any]) -> Boxed
 
 
 def _recorded(gpu: GpuRuntime, piece: GraphModule) -> Callable[..., Any]:
-    is_single = isinstance(next(reversed(piece.graph.nodes)).args[0], Node)
+    is_single = isinstance(piece.graph.output_node().args[0], Node)
     forward = piece.forward
     recordings = _Recordings(gpu, lambda inputs: [forward(*inputs)] if is_single else forward(*inputs) or ())
     return lambda *inputs: recordings(list(inputs))[0] if is_single else recordings(list(inputs))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -122,7 +121,7 @@ def lower(
     return with_every_gradient(compiled, reference) if reference.differentiable else compiled, reference
 
 
-def _both_passes() -> contextlib.AbstractContextManager[Any]:
+def _both_passes() -> Any:
     """Has the backward graph built at once. A failure must come before the call, while stock can take it."""
     from torch._functorch import aot_autograd, config
 
