@@ -334,7 +334,7 @@ def test_a_trace_is_not_used_for_an_object_at_the_address_of_one_that_it_knew():
     [
         "torch._C._autograd._top_saved_tensors_default_hooks",
         "torch._C._dynamo.eval_frame.get_eval_frame_callback",
-        "torch._C._current_autograd_node",
+        "torch._C._autograd._get_current_graph_task_keep_graph",
         "torch._dynamo.convert_frame.compile_frame",
         "torch._dynamo.guards.CheckFunctionManager",
         "torch._functorch.aot_autograd.aot_module_simplified",

@@ -37,7 +37,6 @@ _PRIVATE_FUNCTIONS = operator.attrgetter(
     "_DisableAutocast",
     "_autograd._get_current_graph_task_keep_graph",
     "_autograd._get_sequence_nr",
-    "_current_autograd_node",
     "_current_graph_task_id",
     "_dynamo.eval_frame.get_eval_frame_callback",
     "_has_storage",

@@ -20,7 +20,7 @@ _SMALL_BYTES = 1 << 16
 def saved_by_stock(joint: GraphModule) -> set[int]:
     """Gives the storages that the backward pass reads, before anything is fused or computed twice."""
     calls = (node for node in joint.graph.nodes if node.op == "call_function")
-    backward = (node for node in calls if node.meta.get("partitioner_tag") != "is_forward")
+    backward = (node for node in calls if node.meta.get("partitioner_tag") == "is_backward")
     return _storages(each for node in backward for each in node.all_input_nodes)
 
 
