@@ -1,7 +1,7 @@
 """Runs an unedited workload one step at a time: `arm.py ENGINE SCRIPT [ARGS]`.
 
 After each "step" line it prints its peak memory and waits for a line on standard input, so that
-several arms can take turns on a quiet machine. With ARM_RUNS_THROUGH set, it does not wait.
+several arms can take turns on a quiet machine.
 It imports nothing of uncliff, so that it serves any release.
 """
 
@@ -87,8 +87,7 @@ if __name__ == "__main__":
         convert_outermost_modules(convert)
     elif engine == "llama.cpp":
         importlib.import_module("llama_cpp_arm").generate_in_llama_cpp()
-    if not os.environ.get("ARM_RUNS_THROUGH"):
-        pause_after_each_step()
+    pause_after_each_step()
     if engine == "compile-step":
         run_with_compiled_step(sys.argv[0])
     else:

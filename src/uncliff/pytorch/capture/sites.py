@@ -105,10 +105,14 @@ class CallSites:
         modules = self.running.modules
         if not modules:
             return None
-        for root in (modules[0], modules[-1]):
-            if self._known_name(modules[-1]) is None:
-                self.learn_names(root)
-        return self._known_name(modules[-1])
+        if self._known_name(innermost := modules[-1]) is None:
+            self.learn_names(modules[0])
+        if self._known_name(innermost) is None:
+            # A function that a library wraps in a module of no model is part of its caller.
+            if len(modules) > 1 and not (innermost._parameters or innermost._modules):
+                return next(filter(None, map(self._known_name, reversed(modules))), None)
+            self.learn_names(innermost)
+        return self._known_name(innermost)
 
     def _known_name(self, module: torch.nn.Module) -> str | None:
         known = self._names.get(id(module))
