@@ -41,7 +41,7 @@ from uncliff.process.environment import SERVER_JOB_VARIABLE, become, hooked_envi
 from uncliff.race.statistics import sequential_speedup
 from uncliff.run.planning.planning import Options, evidence_from, make_plan
 from uncliff.run.planning.region_choice import choose_regions, module_calls
-from uncliff.run.proof.region_race import add_winners, has_room_for_tracer, rivals_for
+from uncliff.run.proof.region_race import add_winners, rivals_for, why_tracer_is_too_large
 from uncliff.run.recording.recording import Recording
 from uncliff.run.recording.script import Script
 
@@ -174,10 +174,13 @@ class _Measurement:
 
     def _race_regions(self, evidence: Evidence, recording: Recording, process: int) -> None:
         # Capturing a GPU's graph would fail the calls of a request that came meanwhile.
-        if evidence.profile.on_gpu or not self.options.confirm or not has_room_for_tracer(recording):
+        if evidence.profile.on_gpu or not self.options.confirm:
             return
         chosen = choose_regions(module_calls(recording), evidence.expected_step_seconds(), _TRACING_SECONDS)
         if not (rivals := rivals_for(chosen, ["replay"])):
+            return
+        if note := why_tracer_is_too_large(recording):
+            evidence.notes.append(note)
             return
         say("racing regions on the recorded requests, whenever the server is idle")
         self.exchange.send(RaceRegions(replace(evidence.plan, regions=rivals)))

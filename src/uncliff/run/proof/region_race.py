@@ -36,7 +36,7 @@ _LEAST_SAVING, _LEAST_TOTAL_SAVING = 0.003, 0.03  # Of the step.
 def seconds_for_regions(first: Recording, step_seconds: float) -> float:
     """Estimates what regions will add to a default run, for which the operators' races leave time."""
     chosen = choose_regions(module_calls(first), step_seconds, _USUAL_TRACING_SECONDS)
-    is_raced = chosen and has_room_for_tracer(first)
+    is_raced = chosen and not why_tracer_is_too_large(first)
     return first.overhead_seconds + _RUNS * tracing_seconds(chosen) if is_raced else 0.0
 
 
@@ -51,11 +51,8 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     chosen = choose_regions(calls, step_seconds, max(_USUAL_TRACING_SECONDS, spare / (2 * _RUNS)))
     if not chosen or confirmer.has_mixed_ranks:  # Ranks that rounded differently would drift apart.
         return
-    if not has_room_for_tracer(first):
-        evidence.notes.append(
-            f"Regions were not tried: PyTorch's tracer would add {size(TRACER_BYTES)} or more to a peak of "
-            f"{size(first.peak_memory_bytes)}, and a plan may add {MOST_MEMORY_GROWTH - 1:.0%}."
-        )
+    if note := why_tracer_is_too_large(first):
+        evidence.notes.append(note)
         return
     strategies, usual = _quick_strategies(evidence), usual or chosen
     if "cuda" not in evidence.plan.machine.devices or is_installed("triton"):
@@ -80,8 +77,13 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
     add_winners(evidence, chosen, rivals, run)
 
 
-def has_room_for_tracer(first: Recording) -> bool:
-    return first.on_gpu or first.state.has_tracer or can_load_tracer(first.peak_memory_bytes)
+def why_tracer_is_too_large(first: Recording) -> str | None:
+    if first.on_gpu or first.state.has_tracer or can_load_tracer(first.peak_memory_bytes):
+        return None
+    return (
+        f"Regions were not tried: PyTorch's tracer would add {size(TRACER_BYTES)} or more to a peak of "
+        f"{size(first.peak_memory_bytes)}, and a plan may add {MOST_MEMORY_GROWTH - 1:.0%}."
+    )
 
 
 def _compiling_seconds(chosen: list[Choice]) -> float:
