@@ -30,7 +30,7 @@ COMMANDS = (
     "textcnn_keras.py --policy mixed_float16",
 )
 PEERS = ("compile", "freezing", "max-autotune", "onnxruntime", "llama.cpp")
-COLUMNS = ("command", "stock, s", "uncliff", "its range", *PEERS, "other", "difference", "first step, s")
+COLUMNS = ("command", "stock, s", "uncliff", "its range", *PEERS, "other", "difference")
 COLUMNS += ("memory", "of limit", "verdict", "run's own time, s", "run's memory")
 # So that the plan is timed at sizes that it never saw.
 OTHER_SIZES = {"llm_generate.py": ["--shortest", "23"], "picture_generate.py": ["--smallest", "208"]}
@@ -83,7 +83,6 @@ def measure(command, folder, args):
         f"{min(ratios(ours)):.2f}-{max(ratios(ours)):.2f}",
         *map(speedup, (*PEERS, "other")),
         f"{max(abs(own - theirs) / (abs(theirs) or 1) for theirs, own in values):.0e}",
-        f"{stock.seconds[0]:.1f} -> {ours.seconds[0]:.1f}",
         f"{ours.peak_bytes / stock.peak_bytes - 1:+.0%}",
         f"{share:.0%} -> {share * median(ratios(ours)):.0%}",
         report.verdict + (f", {report.speedup.median:.2f}x" if report.speedup else ""),
