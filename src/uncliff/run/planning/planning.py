@@ -36,7 +36,7 @@ from uncliff.run.recording.recording import Recording
 from uncliff.system.cpu import usable_cpus
 from uncliff.system.miopen_database import NO_SEARCH, empty_caches
 
-_RACE_SECONDS = 25.0
+_RACE_SECONDS, _LEAST_TRAINING_RACE_SECONDS = 25.0, 20.0
 _GPU_RACE_SECONDS = 120.0  # Candidates compile, or make the library search.
 _SHORTEST_RACE_SECONDS = 5.0
 _DESCRIBING_SECONDS = 60.0
@@ -112,11 +112,9 @@ def make_plan(
     """
     seconds = options.race_seconds
     if options.budget_seconds is None:
-        seconds = (
-            _GPU_RACE_SECONDS
-            if evidence.profile.on_gpu
-            else min(seconds, max(spare_seconds, _RACE_SECONDS / 2))
-        )
+        # Inference needs one more run in its proof, which checks each call.
+        least = _LEAST_TRAINING_RACE_SECONDS if evidence.optimizer_operators() else _RACE_SECONDS / 2
+        seconds = _GPU_RACE_SECONDS if evidence.profile.on_gpu else min(seconds, max(spare_seconds, least))
     clocks = read_clocks()
 
     def load() -> MachineLoad | None:
