@@ -47,9 +47,12 @@ def region_notes(evidence: Evidence) -> list[str]:
     """Says why modules that were worth tracing stay on stock."""
     fixed = {each.call for each in evidence.module_fixes()}
     declined = [each for each in evidence.trials.modules if each.objection and each.call not in fixed]
+    names: dict[tuple[str, str | None], list[str]] = {}
+    for (target, strategy), trials in _by_class(declined).items():
+        names.setdefault((strategy, trials[0].objection), []).append(_name_of(target))
     return [
-        f"{_name_of(target)} was not made a region with {strategy}: {trials[0].objection}."
-        for (target, strategy), trials in _by_class(declined).items()
+        f"No {strategy} region for {', '.join(own)}: {objection}."
+        for (strategy, objection), own in names.items()
     ]
 
 
