@@ -4,6 +4,7 @@ import pytest
 
 from tests.examples import operand, product, profiled
 from uncliff.model.race import Race, Winner
+from uncliff.operators.problem import Problem
 from uncliff.race.ledger import Ledger
 
 
@@ -68,3 +69,14 @@ def test_a_family_is_raced_twice_at_most(clock):
 def test_a_narrow_win_stays_with_stock(clock):
     ledger, problem = Ledger(0.1), product(100, 64, 64)
     assert ledger.settle(spend(ledger, problem, 1), won(problem, 1.1)).entry is None
+
+
+def test_an_operator_that_races_at_every_size_is_left_alone_once_stock_keeps_winning(clock):
+    ledger = Ledger(0.1)
+    problems = [Problem("vendor::layer", "cpu", (operand(length, 8),), {}) for length in range(10, 15)]
+    accounts = [spend(ledger, each, 1.0) for each in problems[:4]]
+    for account, problem in zip(accounts[:3], problems, strict=False):
+        assert not accounts[3].closed
+        ledger.settle(account, Race(problem, 0.05, []))
+    assert (accounts[3].closed, ledger.account_for(problems[4])) == (True, None)
+    assert ledger.account_for(product(100, 64, 64))

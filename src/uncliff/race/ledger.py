@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ _FIXED_GPU_RACE_SECONDS = 10.0  # Candidates compile, or make the library search
 _LONGEST_TIMED_CALL_SECONDS = 0.3  # A slower stock kernel is usually not run again.
 _REINVESTED = 0.5
 _FEWEST_CHANGING_SIZES, _LEAST_NEW_SHARE = 5, 0.02
+_MOST_LOSSES = 3
 _MOST_MEMBERS = 16
 _MOST_ACCOUNTS = 256
 # No trial in the model follows, so the margin is wider than a plan's.
@@ -91,6 +93,7 @@ class Ledger:
         self._accounts: dict[Hashable, Account] = {}
         self._final: set[Hashable] = set()
         self._earlier: dict[Hashable, Problem] = {}
+        self._losses: Counter[Hashable] = Counter()  # In a row, by kind.
 
     @property
     def allowance(self) -> float:
@@ -123,7 +126,7 @@ class Ledger:
     def account_for(self, problem: Problem) -> Account | None:
         """Returns the problem's account, or None where stock is settled."""
         key = group_key(problem)
-        if key in self._final:
+        if key in self._final or self._is_hopeless(problem):
             return None
         if key not in self._accounts and len(self._accounts) >= _MOST_ACCOUNTS:
             by_cost = sorted(self._accounts.copy().items(), key=lambda pair: pair[1].seconds)
@@ -143,6 +146,11 @@ class Ledger:
     def settle(self, account: Account, race: Race) -> Decision:
         self.races += 1
         won = race.winner is not None and race.winner.speedup >= _LEAST_SPEEDUP
+        kind = _kind_of(race.problem)
+        self._losses[kind] = 0 if won else self._losses[kind] + (sizes_of(race.problem) is None)
+        for problem in [it for each in self._accounts.copy().values() for it in each.members.copy()]:
+            if self._is_hopeless(problem):
+                self._close(group_key(problem))
         entries = entries_from([race if won else replace(race, winner=None)])
         # A second race of a layer tries a range. Whatever that leaves out stays with stock.
         decision = Decision(
@@ -151,6 +159,14 @@ class Ledger:
         self.learn([decision])
         return decision
 
+    def _is_hopeless(self, problem: Problem) -> bool:
+        """Tells an operator that needs a race at every size, and whose races stock keeps winning."""
+        return self._losses[_kind_of(problem)] >= _MOST_LOSSES and sizes_of(problem) is None
+
     def _close(self, key: Hashable) -> None:
         if account := self._accounts.pop(key, None):
             account.closed = True
+
+
+def _kind_of(problem: Problem) -> Hashable:
+    return problem.operator, problem.device, problem.dtype

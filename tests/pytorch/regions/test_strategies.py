@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import shutil
 
 import pytest
@@ -55,6 +56,8 @@ def test_inductor_keeps_stocks_numbers_and_strides_and_calls_the_plans_kernels()
         modules.running(Block, STRATEGIES["compile"], dynamic=True) as runner,
         contextlib.ExitStack() as undo,
     ):
+        # Inductor would remember the empty list, and then fail to build its cached vector code.
+        undo.callback(importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list.cache_clear)
         assert_close(train(model, [4, 7]), stock, check_stride=True)
         activate_policy(policy, ["mm", "addmm"], undo)
         assert_close(train(model, [4, 7]), stock, check_stride=True)

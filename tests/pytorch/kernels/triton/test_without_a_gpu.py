@@ -24,8 +24,11 @@ def run(monkeypatch, tmp_path):
     )
 
 
-def test_the_kernels_agree_with_float64(run):
-    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("on_device*.py")))
+# The races hook attention for the CPU, which a process cannot do once it has hooked it for GPUs.
+@pytest.mark.parametrize("races", [False, True], ids=["kernels", "races"])
+def test_the_kernels_agree_with_float64(run, races):
+    files = [each for each in sorted(HERE.glob("on_device*.py")) if each.stem.endswith("races") == races]
+    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr
     assert "skipped" not in result.stdout
 
