@@ -73,7 +73,9 @@ def test_a_narrow_win_stays_with_stock(clock):
 
 def test_an_operator_that_races_at_every_size_is_left_alone_once_stock_keeps_winning(clock):
     ledger = Ledger(0.1)
-    problems = [Problem("vendor::layer", "cpu", (operand(length, 8),), {}) for length in range(10, 15)]
+    problems = [
+        Problem("vendor::layer", "cpu", (operand(length, 8), operand(8, 8)), {}) for length in range(10, 15)
+    ]
     accounts = [spend(ledger, each, 1.0) for each in problems[:4]]
     for account, problem in zip(accounts[:3], problems, strict=False):
         assert not accounts[3].closed

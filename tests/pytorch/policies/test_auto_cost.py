@@ -167,3 +167,24 @@ def test_in_a_server_no_call_waits_for_a_race(script, monkeypatch):
     slow(X, 0.2)
     assert (len(threads), script.raced) == (1, [SLOW])
     assert NOW[0] - start < 0.1
+
+
+@pytest.mark.parametrize("place", ["observer", "saved tensor"])
+def test_a_tick_in_the_middle_of_a_call_does_not_take_its_kernel_away(place, monkeypatch):
+    monkeypatch.setattr(auto_hooks, "is_only_script_thread", lambda: True)
+    policy, factor = auto.AutoKernels(0.0, None, pytest.fail), torch.ones(2, 2, requires_grad=True)
+
+    def unhooking(value):
+        policy._hooks._unhook("mm")
+        return value
+
+    with contextlib.ExitStack() as undo:
+        activate_policy(policy, (), undo)
+        undo.callback(policy.close)
+        policy._hooks.hook(["mm"])
+        if place == "observer":
+            undo.callback(observer.observe, None)
+            observer.observe(lambda schema, stock, device, args, kwargs: unhooking(stock)(*args, **kwargs))
+        else:
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(unhooking, lambda it: it))
+        assert torch.mm(factor, factor).tolist() == [[2, 2], [2, 2]]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from uncliff.inprocess.user_code import frames
 from uncliff.operators.attention import SCALED_DOT_PRODUCT
 from uncliff.operators.lookup import family_of
 from uncliff.operators.naming import COMPOSITE_OPERATORS
@@ -22,6 +23,7 @@ from uncliff.pytorch.devices.gpus import gpu_of, is_capturing
 from uncliff.pytorch.hooks import dispatch, observer, routable
 from uncliff.pytorch.hooks.dynamo import uses_compiler
 from uncliff.pytorch.hooks.schema import Schema
+from uncliff.pytorch.recurrent.eligibility import saving_is_hooked
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.ledger import Ledger
 from uncliff.system.threads import is_only_script_thread
@@ -42,6 +44,7 @@ _RESERVE_SECONDS = 0.1  # For what new shapes may cost a hook before its first r
 _USELESS_SECONDS, _USELESS_CALLS = 5.0, 200
 _LONGEST_GPU_DELAY_SECONDS = 5e-4
 _MOST_GPU_WAITS = 4  # For one operator, between two reviews. In decoding, every token brings new shapes.
+_ABOVE_THE_HOOKS = (observer.__name__, "torch._library")
 _RECURRENT_LAYERS = {torch.nn.LSTM.forward.__code__: "lstm", torch.nn.GRU.forward.__code__: "gru"}
 
 
@@ -227,7 +230,7 @@ class AutoHooks:
                 self._unhook(name)
 
     def _unhook(self, name: str) -> None:
-        if _can_unhook(name):
+        if _can_unhook(name) and not _may_be_dispatching():
             dispatch.unhook_operator(name)
             self._usage.pop(name, None)
         elif usage := self._usage.get(name):
@@ -252,6 +255,12 @@ def _count(window: _Window, name: str, seconds: float, on_gpu: bool) -> None:
 
 def _can_unhook(operator: str) -> bool:
     return operator not in COMPOSITE_OPERATORS and is_only_script_thread()
+
+
+def _may_be_dispatching() -> bool:
+    """Tells whether a call may be on its way down to a hook. PyTorch would fail it, were the hook gone."""
+    modules = (each.f_globals.get("__name__", "") for each in frames())
+    return any(str(each).startswith(_ABOVE_THE_HOOKS) for each in modules) or saving_is_hooked()
 
 
 def _hook_name(operator: str) -> str:
