@@ -54,7 +54,6 @@ def by_separate_operators(epilogue, sums, other):
         Combination.ALONE: activate(sums),
         Combination.ADD_AFTER: activate(sums) + other,
         Combination.ADD_BEFORE: activate(sums + other),
-        Combination.MULTIPLY_AFTER: activate(sums) * other,
     }[epilogue.combination]
 
 

@@ -30,8 +30,7 @@ class Combination(IntEnum):
     ALONE = 0  # f(sums)
     ADD_AFTER = 1  # f(sums) + other
     ADD_BEFORE = 2  # f(sums + other)
-    MULTIPLY_AFTER = 3  # f(sums) * other
-    TIMES_SLOPE = 4  # sums * f'(other), for the activations from RELU to SILU
+    TIMES_SLOPE = 3  # sums * f'(other), for the activations from RELU to SILU
 
 
 class Epilogue(NamedTuple):

@@ -15,7 +15,7 @@ from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.kernels.cpu import openmp
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # The fastest first.
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
 MAX_AXES = 4  # Of an Index.
 

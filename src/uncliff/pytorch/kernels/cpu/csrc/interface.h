@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 /* Raise it, here and in `library.py`, when a constant or a field that Python uses changes its meaning. */
-#define INTERFACE_VERSION 7
+#define INTERFACE_VERSION 8
 
 /* A kernel gives up with this on data that it cannot serve, such as a NaN that it would spread too far. */
 #define GAVE_UP (-1)

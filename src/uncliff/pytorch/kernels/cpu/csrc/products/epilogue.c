@@ -63,8 +63,6 @@ INLINE void finish_floats(const Epilogue *epilogue, float *sums, const float *ot
     else if (epilogue->activation) activate(epilogue, sums, sums, count);
     for (i64 at = 0; combination == ADD_AFTER && at < count; at += LANES)
         store(sums + at, add(rounded(load(sums + at), dtype), load(other + at)));
-    for (i64 at = 0; combination == MULTIPLY_AFTER && at < count; at += LANES)
-        store(sums + at, multiply(rounded(load(sums + at), dtype), load(other + at)));
 }
 
 INLINE void add_before(float *sums, const float *other, i64 count, const i64 dtype) {

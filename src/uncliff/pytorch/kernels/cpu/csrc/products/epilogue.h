@@ -14,11 +14,10 @@ enum { CHANNEL_SCALE = PRODUCT_TENSORS, CONVOLUTION_TENSORS };
 enum { IDENTITY, RELU, LEAKY_RELU, GELU, GELU_BY_TANH, SILU, SIGMOID, TANH, RELU6, HARDSWISH };
 
 enum {
-    ALONE,          /* f(sums) */
-    ADD_AFTER,      /* f(sums) + other */
-    ADD_BEFORE,     /* f(sums + other) */
-    MULTIPLY_AFTER, /* f(sums) * other */
-    TIMES_SLOPE     /* sums * f'(other), for RELU, LEAKY_RELU, both GELUs and SILU */
+    ALONE,      /* f(sums) */
+    ADD_AFTER,  /* f(sums) + other */
+    ADD_BEFORE, /* f(sums + other) */
+    TIMES_SLOPE /* sums * f'(other), for RELU, LEAKY_RELU, both GELUs and SILU */
 };
 
 SHARED(Epilogue, {
