@@ -122,7 +122,6 @@ class StartupSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
 
 BOTH_PASSES = 2.5  # A module's time in training, as a multiple of its forward pass's.
-TRACER_BYTES = 130 * 2**20  # To import Dynamo and trace once, without Triton.
 OptimizerForm = Literal["loop", "foreach", "fused"]
 CLIPPING = "clipping"  # Of gradients. It is raced like the rule of an update.
 LEAST_OPTIMIZER_SPEEDUP = 1.3  # Each form has had only a few turns.
@@ -147,10 +146,6 @@ class Region(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if (self.kind == "module") != (self.strategy in get_args(ModuleStrategy)):
             raise ValueError(f'"{self.strategy}" is no strategy for the kind "{self.kind}"')
-
-
-def can_load_tracer(peak_bytes: int) -> bool:
-    return (MOST_MEMORY_GROWTH - 1) * peak_bytes >= TRACER_BYTES
 
 
 def entries_from(races: list[Race]) -> list[PlanEntry]:

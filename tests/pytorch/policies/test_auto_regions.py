@@ -38,7 +38,7 @@ def script(monkeypatch, tmp_path):
     """Runs a model under AutoRegions, on a clock that only stock and the strategy move."""
     monkeypatch.setenv("UNCLIFF_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(auto_regions, "may_have_clients", lambda: False)
-    monkeypatch.setattr(auto_regions, "can_load_tracer", lambda peak_bytes: True)
+    monkeypatch.setattr(auto_regions, "has_room_for_tracer", lambda peak_bytes, is_loaded: True)
     monkeypatch.setattr(auto_regions, "uses_compiler", lambda: False)
     monkeypatch.setattr(
         auto_regions, "time", type("Clock", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: NOW[0]))

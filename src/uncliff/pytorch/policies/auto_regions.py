@@ -16,7 +16,14 @@ from torch import Tensor, nn
 
 from uncliff.inprocess.events import RegionChecked, RegionEvent, RegionTimed, RegionTraced
 from uncliff.inprocess.user_code import frames
-from uncliff.model.plan import BOTH_PASSES, Region, RegionDecision, can_load_tracer
+from uncliff.model.plan import BOTH_PASSES, Region, RegionDecision
+from uncliff.model.tracing_cost import (
+    DYNAMIC_FACTOR,
+    IMPORT_SECONDS,
+    OPERATORS_A_MODULE,
+    has_room_for_tracer,
+    seconds_to_trace,
+)
 from uncliff.pytorch.hooks.dynamo import uses_compiler
 from uncliff.pytorch.hooks.observer import current_observer, unobserved
 from uncliff.pytorch.policies.auto_races import is_rank, may_have_clients
@@ -29,8 +36,7 @@ from uncliff.race.timer import typical_seconds
 from uncliff.system.decision_cache import DecisionCache
 from uncliff.system.usage import process_usage
 
-_TRACE_SECONDS, _SECONDS_A_MODULE, _IMPORT_SECONDS = 0.3, 0.05, 2.0
-_DYNAMIC_FACTOR = 2.5
+_MOST_COUNTED_MODULES = 1000
 _CHEAP_TRACE_SECONDS, _LONGEST_TRACE_SECONDS = 2.5, 8.0
 _COSTLY_SHARE, _COSTLY_SECONDS = 0.02, 0.1
 _QUICK_CALL_SECONDS, _SAMPLED_CALLS = 3e-4, 50  # A trace's guards would eat the gain.
@@ -64,8 +70,8 @@ class _Account:
 
     @property
     def cost_seconds(self) -> float:
-        factor = _DYNAMIC_FACTOR if len(self.sizes) > 1 and not self.is_decided else 1
-        return factor * self.region.compile_seconds + _IMPORT_SECONDS * (_TRACER not in sys.modules)
+        factor = DYNAMIC_FACTOR if len(self.sizes) > 1 and not self.is_decided else 1
+        return factor * self.region.compile_seconds + IMPORT_SECONDS * (_TRACER not in sys.modules)
 
 
 class AutoRegions:
@@ -239,7 +245,7 @@ def _wins(region: Region) -> bool:
 
 
 def _has_room_for_tracer() -> bool:
-    return _TRACER in sys.modules or can_load_tracer(process_usage().peak_memory_bytes)
+    return has_room_for_tracer(process_usage().peak_memory_bytes, is_loaded=_TRACER in sys.modules)
 
 
 def _trains(module: nn.Module) -> bool:
@@ -251,6 +257,6 @@ def _is_dense(value: object) -> bool:
 
 
 def _tracing_seconds(module: nn.Module) -> float:
-    parts = itertools.islice(nn.Module.modules(module), int(_LONGEST_TRACE_SECONDS / _SECONDS_A_MODULE))
-    graphs = 2 if torch.is_grad_enabled() else 1
-    return graphs * (_TRACE_SECONDS + _SECONDS_A_MODULE * sum(1 for _ in parts))
+    parts = itertools.islice(nn.Module.modules(module), _MOST_COUNTED_MODULES)
+    operators = OPERATORS_A_MODULE * sum(1 for _ in parts)
+    return seconds_to_trace(operators, trains=torch.is_grad_enabled(), dynamic=False)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from uncliff.inprocess.events import ModuleCalled, ModuleTime
 from uncliff.model.plan import BOTH_PASSES
+from uncliff.model.tracing_cost import seconds_to_trace
 from uncliff.run.recording.recording import Recording
 
 _FEWEST_OPERATORS = 4  # Of a call.
 _LEAST_SHARE, _LEAST_TOTAL_SHARE = 0.015, 0.08  # Of the step, in light operators and Python.
 _LEAST_SECONDS = 0.003  # The same, in a script that ends. It would need thousands of steps to repay a trace.
-_TRACE_SECONDS, _SECONDS_AN_OPERATOR, _TRAINING_FACTOR, _DYNAMIC_FACTOR = 0.1, 0.013, 1.3, 1.8
 _WORTH_SECONDS = 150.0  # Of tracing, for a step that is all light. About half of such time is saved.
 
 
@@ -35,8 +35,7 @@ class ModuleCalls:
 
     @property
     def tracing_seconds(self) -> float:
-        factor = (_TRAINING_FACTOR if self.called.trains else 1) * (_DYNAMIC_FACTOR if self.varies else 1)
-        return (_TRACE_SECONDS + _SECONDS_AN_OPERATOR * self.operators) * factor * self.classes
+        return self.classes * seconds_to_trace(self.operators, trains=self.called.trains, dynamic=self.varies)
 
 
 @dataclass

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from uncliff.inprocess.events import RegionChecked, RegionTimed, RegionTraced
 from uncliff.model.evidence import Evidence
-from uncliff.model.plan import MOST_MEMORY_GROWTH, TRACER_BYTES, ModuleStrategy, Region, can_load_tracer
+from uncliff.model.plan import MOST_MEMORY_GROWTH, ModuleStrategy, Region
+from uncliff.model.tracing_cost import TRACER_BYTES, has_room_for_tracer
 from uncliff.model.trials import ModuleTrial
 from uncliff.model.units import size
 from uncliff.process.import_hooks import is_installed
@@ -78,7 +79,7 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
 
 
 def why_tracer_is_too_large(first: Recording) -> str | None:
-    if first.on_gpu or first.state.has_tracer or can_load_tracer(first.peak_memory_bytes):
+    if first.on_gpu or has_room_for_tracer(first.peak_memory_bytes, is_loaded=first.state.has_tracer):
         return None
     return (
         f"Regions were not tried: PyTorch's tracer would add {size(TRACER_BYTES)} or more to a peak of "
