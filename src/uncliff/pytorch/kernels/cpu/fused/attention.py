@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uncliff.pytorch.kernels.cpu.fused.definition import Launch, code_of, define_native, dense_strides, empty
+from uncliff.pytorch.kernels.cpu.fused.definition import (
+    Arguments,
+    Launch,
+    code_of,
+    define_native,
+    dense_strides,
+    empty,
+)
 
 
 class Options(NamedTuple):
@@ -29,19 +36,28 @@ _ARGUMENTS = (
     "bool causal, bool spelled_out, bool hiding_flag, bool adds_to_fill, float fill, float kept_scale, "
     "int[] order"
 )
-_ARGUMENT_COUNT = 14
+_TENSORS = """QUERY KEY VALUE MASK MIXED LOGSUMEXP MIXED_GRADIENT QUERY_GRADIENT KEY_GRADIENT VALUE_GRADIENT
+    FLAGS KEPT"""
+_OPERANDS = {"QUERY": "query", "KEY": "key", "VALUE": "value"}
+_OTHERS = {"MASK": "addend", "FLAGS": "flags", "KEPT": "kept", "MIXED": "mixed", "LOGSUMEXP": "statistics"}
 _IN_ORDER = (0, 1, 2, 3)
 
-
-def _statistics_shape(query: Tensor, options: Options) -> tuple[Any, ...]:
-    return (*query.shape[:3], 1 + options.spelled_out)
+_Layout = tuple[torch.dtype, Sequence[Any]]  # With the strides.
 
 
-def _launch(arguments: Sequence[Any], made: Sequence[Any], slots: tuple[int | None, ...]) -> Launch:
-    """`made` has the results' dtypes and strides."""
-    query, key = arguments[:2]
-    given = [(each.dtype, each.stride()) if isinstance(each, Tensor) else None for each in arguments]
-    tensors = [None if slot is None else [*given, *made][slot] for slot in slots]
+def _statistics_shape(given: Arguments) -> tuple[Any, ...]:
+    return (*given.query.shape[:3], 1 + given.spelled_out)
+
+
+def _launch(given: Arguments, made: dict[str, _Layout], **gradients: str) -> Launch:
+    def layout(name: str | None) -> _Layout:
+        if name in made:
+            return made[name]
+        tensor = name and getattr(given, name)
+        return (tensor.dtype, tensor.stride()) if isinstance(tensor, Tensor) else (torch.float32, (0,) * 4)
+
+    query, key, names = given.query, given.key, _OPERANDS | _OTHERS | gradients
+    layouts = [layout(names.get(each)) for each in _TENSORS.split()]
     fields = {
         "batch": query.shape[0],
         "key_heads": key.shape[1],
@@ -49,43 +65,43 @@ def _launch(arguments: Sequence[Any], made: Sequence[Any], slots: tuple[int | No
         "queries": query.shape[2],
         "keys": key.shape[2],
         "width": query.shape[3],
-        "dtypes": tuple(code_of(each[0]) if each and each[0] != torch.bool else 0 for each in tensors),
-        "strides": tuple(tuple(each[1]) if each else (0, 0, 0, 0) for each in tensors),
+        "dtypes": tuple(0 if dtype == torch.bool else code_of(dtype) for dtype, _ in layouts),
+        "strides": tuple(tuple(strides) for _, strides in layouts),
     }
-    return Launch(
-        "attend", "Attention", fields | Options(*arguments[6 : _ARGUMENT_COUNT - 1])._asdict(), slots
-    )
+    options = {name: getattr(given, name) for name in Options._fields}
+    return Launch("attend", "Attention", fields | options, given.slots(_TENSORS, **names))
 
 
-def _plan(*arguments: Any) -> Launch:
-    query, options, order = arguments[0], Options(*arguments[6:-1]), arguments[-1]
-    made = [
-        (query.dtype, dense_strides(query.shape, order)),
-        (torch.float32, dense_strides(_statistics_shape(query, options), _IN_ORDER)),
-    ]
-    return _launch(
-        arguments, made, (0, 1, 2, 3, _ARGUMENT_COUNT, _ARGUMENT_COUNT + 1, None, None, None, None, 4, 5)
-    )
+def _plan(given: Arguments) -> Launch:
+    made: dict[str, _Layout] = {
+        "mixed": (given.query.dtype, dense_strides(given.query.shape, given.order)),
+        "statistics": (torch.float32, dense_strides(_statistics_shape(given), _IN_ORDER)),
+    }
+    return _launch(given, made)
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
-    query, options, order = arguments[0], Options(*arguments[6:-1]), arguments[-1]
-    statistics = empty(query, _statistics_shape(query, options), _IN_ORDER, torch.float32)
-    return empty(query, query.shape, order), statistics
+def _allocate(given: Arguments) -> tuple[Tensor, Tensor]:
+    statistics = empty(given.query, _statistics_shape(given), _IN_ORDER, torch.float32)
+    return empty(given.query, given.query.shape, given.order), statistics
 
 
-def _plan_backward(*arguments: Any) -> Launch:
-    made = [(each.dtype, dense_strides(each.shape, arguments[_ARGUMENT_COUNT - 1])) for each in arguments[:3]]
-    return _launch(arguments, made, (0, 1, 2, 3, *range(_ARGUMENT_COUNT, _ARGUMENT_COUNT + 6), 4, 5))
+def _plan_backward(given: Arguments) -> Launch:
+    operands = {f"of_{name}": getattr(given, name) for name in _OPERANDS.values()}
+    made: dict[str, _Layout] = {
+        name: (each.dtype, dense_strides(each.shape, given.order)) for name, each in operands.items()
+    }
+    gradients = {f"{tensor}_GRADIENT": f"of_{name}" for tensor, name in _OPERANDS.items()}
+    return _launch(given, made, MIXED_GRADIENT="gradient", **gradients)
 
 
-def _allocate_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(empty(each, each.shape, arguments[_ARGUMENT_COUNT - 1]) for each in arguments[:3])
+def _allocate_backward(given: Arguments) -> tuple[Tensor, ...]:
+    return tuple(empty(each, each.shape, given.order) for each in (given.query, given.key, given.value))
 
 
-ATTENTION = define_native(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _plan, _allocate)
+ATTENTION = define_native(f"attention({_ARGUMENTS}) -> (Tensor mixed, Tensor statistics)", _plan, _allocate)
 ATTENTION_BACKWARD = define_native(
-    f"attention_backward({_ARGUMENTS}, Tensor mixed, Tensor statistics, Tensor gradient) -> (Tensor, Tensor, Tensor)",
+    f"attention_backward({_ARGUMENTS}, Tensor mixed, Tensor statistics, Tensor gradient) "
+    "-> (Tensor of_query, Tensor of_key, Tensor of_value)",
     _plan_backward,
     _allocate_backward,
 )
@@ -103,7 +119,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         *tensors, mixed, statistics = ctx.saved_tensors
         found = ATTENTION_BACKWARD(*tensors, *ctx.options, mixed, statistics, *gradients)
-        return *found, *[None] * (_ARGUMENT_COUNT - 3)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 def _copied(mask: Tensor | None) -> Tensor | None:

@@ -28,6 +28,23 @@ class Launch(NamedTuple):
     slots: tuple[int | None, ...]  # For each of the kernel's tensors, its place in the arguments and results.
 
 
+class Arguments:
+    """Holds one call's arguments as attributes, under the names that the operator's schema gives them."""
+
+    def __init__(self, schema: Any, values: Sequence[Any]) -> None:
+        self._names = [each.name for each in (*schema.arguments, *schema.returns)]
+        self._values = dict(zip(self._names, values, strict=False))
+
+    def __getattr__(self, name: str) -> Any:
+        return self._values[name]
+
+    def slots(self, tensors: str, **names: str | None) -> tuple[int | None, ...]:
+        """Fills a kernel's `tensors`, which are listed as in its C source, with these arguments and results."""
+        filled = dict.fromkeys(tensors.split()) | names
+        assert len(filled) == len(tensors.split())
+        return tuple(None if name is None else self._names.index(name) for name in filled.values())
+
+
 # The operators that are one call of a C kernel, which a native program can make without Python.
 PLANNERS: dict[Any, Callable[..., Launch]] = {}
 
@@ -42,8 +59,10 @@ def define(
     return getattr(torch.ops.uncliff, name).default
 
 
-def define_native(schema: str, plan: Callable[..., Launch], allocate: Callable[..., Any]) -> Any:
-    """Registers an operator that is one call of a C kernel."""
+def define_native(
+    schema: str, plan: Callable[[Arguments], Launch], allocate: Callable[[Arguments], Any]
+) -> Any:
+    """Registers an operator that is one call of a C kernel. Its schema names its results too."""
     calls: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def kernel(*arguments: Any) -> Any:
@@ -51,11 +70,12 @@ def define_native(schema: str, plan: Callable[..., Launch], allocate: Callable[.
         if (call := calls.get(key)) is None:
             if len(calls) >= _KEPT_PLANS:
                 calls.clear()
-            call = calls[key] = _prepare(plan(*arguments), allocate(*arguments))
+            given = Arguments(operator._schema, arguments)
+            call = calls[key] = _prepare(plan(given), allocate(given))
         return call(*arguments)
 
-    operator = define(schema, kernel, allocate)
-    PLANNERS[operator] = plan
+    operator = define(schema, kernel, lambda *arguments: allocate(Arguments(operator._schema, arguments)))
+    PLANNERS[operator] = lambda *arguments: plan(Arguments(operator._schema, arguments))
     return operator
 
 
@@ -93,8 +113,8 @@ def _structure(name: str, fields: dict[str, Any]) -> Any:
     return structure(**fields | inner)
 
 
-def epilogue_fields(activation: int, combination: int, negative_slope: float) -> dict[str, Any]:
-    return {"activation": activation, "combination": combination, "negative_slope": negative_slope}
+def epilogue_fields(given: Arguments) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in ("activation", "combination", "negative_slope")}
 
 
 def code_of(dtype: torch.dtype) -> int:

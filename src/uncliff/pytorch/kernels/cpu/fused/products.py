@@ -11,6 +11,7 @@ from uncliff.pytorch.kernels.cpu.convolution.layer import Direction
 from uncliff.pytorch.kernels.cpu.epilogue import Activation, Combination, Epilogue
 from uncliff.pytorch.kernels.cpu.fused.definition import (
     EPILOGUE,
+    Arguments,
     Launch,
     code_of,
     define,
@@ -21,12 +22,16 @@ from uncliff.pytorch.kernels.cpu.fused.definition import (
     in_order,
 )
 
+_TENSORS = "LEFT RIGHT RESULT ADDEND OTHER UNACTIVATED"
+_SIGNAL_TENSORS = "INPUT WEIGHT OUTPUT BIAS OTHER UNACTIVATED CHANNEL_SCALE"
 
-def _allocate(left: Tensor, right: Tensor, *_: Any) -> Tensor:
-    return left.new_empty(left.shape[0], right.shape[1])
+
+def _allocate(given: Arguments) -> Any:
+    return given.left.new_empty(given.left.shape[0], given.right.shape[1])
 
 
-def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None, *epilogue: Any) -> Launch:
+def _plan(given: Arguments) -> Launch:
+    left, right, bias = given.left, given.right, given.bias
     strides = left.stride(), right.stride(), (right.shape[1], 1), (0, 0 if bias is None else bias.stride(0))
     product = {
         "batch": 1,
@@ -35,32 +40,33 @@ def _plan(left: Tensor, right: Tensor, bias: Tensor | None, other: Tensor | None
         "depth": left.shape[1],
         "dtypes": (code_of(left.dtype),) * 4,
         "strides": tuple((0, *each) for each in strides),
-        "epilogue": epilogue_fields(*epilogue),
+        "epilogue": epilogue_fields(given),
     }
-    return Launch("multiply", "OneProduct", {"count": 1, "product": product}, (0, 1, 7, 2, 3, None))
+    slots = given.slots(_TENSORS, LEFT="left", RIGHT="right", RESULT="output", ADDEND="bias", OTHER="other")
+    return Launch("multiply", "OneProduct", {"count": 1, "product": product}, slots)
 
 
 # `other` is contiguous, in any shape.
 PRODUCT = define_native(
-    f"product(Tensor left, Tensor right, Tensor? bias, Tensor? other, {EPILOGUE}) -> Tensor",
+    f"product(Tensor left, Tensor right, Tensor? bias, Tensor? other, {EPILOGUE}) -> Tensor output",
     _plan,
     _allocate,
 )
 
 
-def _convolved_shape(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> list[Any]:
-    strides, paddings, dilations, transposed, extras, groups = geometry
-    shape = [input.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
-    for axis, (stride, padding, dilation) in enumerate(zip(strides, paddings, dilations, strict=True)):
-        length, lost = input.shape[2 + axis], dilation * (weight.shape[2 + axis] - 1) + 1 - 2 * padding
-        shape.append(
-            (length - 1) * stride + lost + extras[axis] if transposed else (length - lost) // stride + 1
-        )
+def _convolved_shape(given: Arguments) -> list[Any]:
+    input, weight, transposed = given.input, given.weight, given.transposed
+    shape = [input.shape[0], weight.shape[1] * given.groups if transposed else weight.shape[0]]
+    for axis, stride in enumerate(given.stride):
+        length, reach = input.shape[2 + axis], given.dilation[axis] * (weight.shape[2 + axis] - 1) + 1
+        lost = reach - 2 * given.padding[axis]
+        grown = (length - 1) * stride + lost + given.output_padding[axis]
+        shape.append(grown if transposed else (length - lost) // stride + 1)
     return shape
 
 
-def _allocate_convolution(*arguments: Any) -> Tensor:
-    return empty(arguments[0], _convolved_shape(*arguments[:9]), arguments[9])
+def _allocate_convolution(given: Arguments) -> Tensor:
+    return empty(given.input, _convolved_shape(given), given.order)
 
 
 def _convolve(*arguments: Any) -> Tensor:
@@ -69,11 +75,12 @@ def _convolve(*arguments: Any) -> Tensor:
     return in_order(convolve(*arguments[:9], epilogue, other, scale), order)  # type: ignore[call-arg]
 
 
-def _plan_signal(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Launch:
-    (stride,), (padding,), (dilation,), transposed, _, groups = arguments[:6]
-    shape = _convolved_shape(input, weight, bias, *arguments[:6])
+def _plan_signal(given: Arguments) -> Launch:
+    input, weight, bias, transposed = given.input, given.weight, given.bias, given.transposed
+    (stride,), (padding,), (dilation,) = given.stride, given.padding, given.dilation
+    shape = _convolved_shape(given)
     # A transposed convolution is the input gradient of an ordinary one.
-    sides = [(0, input.shape, input.stride()), (15, shape, dense_strides(shape, range(3)))]
+    sides = [("input", input.shape, input.stride()), ("output", shape, dense_strides(shape, range(3)))]
     (source, in_shape, in_strides), (target, out_shape, out_strides) = sides[::-1] if transposed else sides
     fields = {
         "direction": int(Direction.INPUT_GRADIENT if transposed else Direction.FORWARD),
@@ -81,11 +88,11 @@ def _plan_signal(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments:
         "batch": shape[0],
         "in_channels": in_shape[1],
         "out_channels": out_shape[1],
-        "groups": groups,
+        "groups": given.groups,
         "multiplier": 1,
         "padding": (0, 0, padding),
         "bias_stride": 0 if bias is None else bias.stride(0),
-        "epilogue": epilogue_fields(*arguments[-3:]),
+        "epilogue": epilogue_fields(given),
     }
     sizes = {"in_size": in_shape[2], "out_size": out_shape[2], "kernel": weight.shape[2]}
     fields |= {
@@ -93,14 +100,22 @@ def _plan_signal(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments:
     }
     strides = {"input_strides": in_strides, "weight_strides": weight.stride(), "output_strides": out_strides}
     fields |= {name: (*each[:2], 0, 0, each[2]) for name, each in strides.items()}
-    return Launch("signal", "Layer", fields, (source, 1, target, 2, 11, None, 10))
+    names = {"WEIGHT": "weight", "BIAS": "bias", "OTHER": "other", "CHANNEL_SCALE": "scale"}
+    return Launch(
+        "signal", "Layer", fields, given.slots(_SIGNAL_TENSORS, INPUT=source, OUTPUT=target, **names)
+    )
 
 
 # The arguments of `torch.convolution`, the result's order of axes, and a float32 factor for each output channel.
 _CONVOLUTION = (
     "(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, bool transposed, "
-    f"int[] output_padding, int groups, int[] order, Tensor? scale, Tensor? other, {EPILOGUE}) -> Tensor"
+    f"int[] output_padding, int groups, int[] order, Tensor? scale, Tensor? other, {EPILOGUE}) "
+    "-> Tensor output"
 )
-CONVOLUTION = define(f"convolution{_CONVOLUTION}", _convolve, _allocate_convolution)
+CONVOLUTION: Any = define(
+    f"convolution{_CONVOLUTION}",
+    _convolve,
+    lambda *arguments: _allocate_convolution(Arguments(CONVOLUTION._schema, arguments)),
+)
 # In one dimension, along contiguous rows, for the layers that the planar kernel takes.
 SIGNAL_CONVOLUTION = define_native(f"signal_convolution{_CONVOLUTION}", _plan_signal, _allocate_convolution)
