@@ -19,9 +19,10 @@ ARM = str(Path(__file__).with_name("arm.py"))
 class Arm:
     """A script in a fresh process, which makes one step each time that it is asked."""
 
-    def __init__(self, stack, words, engine="eager", plan=None, python=sys.executable):
+    def __init__(self, stack, words, engine="eager", plan=None, python=sys.executable, auto=False):
         # Where `uncliff run` wrote no plan, the user is left with stock.
         applying = ["-m", "uncliff", "apply", "--plan", plan] if plan and plan.exists() else []
+        applying = ["-m", "uncliff", "apply", "--auto"] if auto else applying
         command = [python, *applying, ARM, engine, *words]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self.process = stack.enter_context(child_process(command, **pipes))
@@ -49,11 +50,12 @@ class Arm:
             self.seconds.append(float(words[5]))
             self.peak_bytes = int(words[-1])
 
-    def step(self, limit_seconds):
+    def step(self, limit_seconds, until_idle=True):
         self.process.stdin.write(b"\n")
         self.process.stdin.flush()
         self.wait_for_step(limit_seconds)
-        self._wait_until_idle()
+        if until_idle:
+            self._wait_until_idle()
 
     def _wait_until_idle(self):
         """ONNX Runtime's threads spin on after a step, which would slow the next arm."""

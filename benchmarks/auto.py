@@ -1,0 +1,100 @@
+"""What `uncliff apply --auto` gains on ordinary programs: on a first run, and on the run after it."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from auto_programs import PROGRAMS
+from turns import Arm, print_header, print_row
+
+from uncliff.pytorch.hooks import router_build
+
+SCRIPT = str(Path(__file__).with_name("auto_programs.py"))
+EARLY_SECONDS, TURN_SECONDS, LIMIT_SECONDS = 5.0, 0.5, 120.0
+COLUMNS = ("First 5 s", "Whole first run", "At its end", "Next run")
+
+
+def take_turn(arm, seconds):
+    """Gives the typical seconds of a unit of work. The first step finds cold caches, and is left out."""
+    first = len(arm.seconds)
+    while len(arm.seconds) < first + 3 or sum(arm.seconds[first:]) < seconds:
+        arm.step(LIMIT_SECONDS, until_idle=False)
+        if arm.failure:
+            sys.exit(f"{arm.process.args}: {arm.failure}")
+    return median(a / b for a, b in zip(arm.seconds[first + 1 :], arm.values[first + 1 :], strict=True))
+
+
+def speedup_in_turns(stock, auto, rounds):
+    return median(
+        take_turn(stock, TURN_SECONDS / 2) / take_turn(auto, TURN_SECONDS / 2) for _ in range(rounds)
+    )
+
+
+def speedup_so_far(stock, auto):
+    """Compares all the time that --auto's steps took, pauses included, with stock's for the same work."""
+    typical = median(a / b for a, b in zip(stock.seconds[1:], stock.values[1:], strict=True))
+    return (stock.seconds[0] + typical * sum(auto.values[1:])) / sum(auto.seconds)
+
+
+def run_until(stock, auto, seconds):
+    """Gives stock only a few steps now and then, since --auto's allowance grows while it waits."""
+    while (left := seconds - sum(auto.seconds)) > 0:
+        take_turn(auto, min(left, 2.5))
+        take_turn(stock, 0)
+
+
+def started(stack, name, **setup):
+    arm = Arm(stack, [SCRIPT, name], **setup)
+    arm.wait_for_step(LIMIT_SECONDS)
+    return arm
+
+
+def measure(name, seconds, router):
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
+        os.environ["UNCLIFF_CACHE_DIR"] = cache
+        stock, first = started(stack, name), started(stack, name, auto=True)
+        ratios = []
+        for limit in (EARLY_SECONDS, seconds):
+            run_until(stock, first, limit)
+            ratios.append(speedup_so_far(stock, first))
+        ratios.append(speedup_in_turns(stock, first, 3))
+        first.process.stdin.close()  # It ends as a script does, and saves what it has learnt.
+        first.process.wait(LIMIT_SECONDS)
+        if router:  # A run builds it when the machine is idle.
+            shutil.copy(router, cache)
+        second = started(stack, name, auto=True)
+        take_turn(second, 1.0)
+        ratios.append(speedup_in_turns(stock, second, 5))
+        start_seconds = second.seconds[0] - stock.seconds[0]
+        memory = max(first.peak_bytes, second.peak_bytes) / stock.peak_bytes - 1
+        return median(stock.seconds), ratios, start_seconds, memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", nargs="*", metavar="PROGRAM", help=f"of {', '.join(PROGRAMS)}")
+    parser.add_argument("--seconds", type=float, default=22, help="of steps in the first run")
+    args = parser.parse_args()
+    if unknown := set(args.programs) - PROGRAMS.keys():
+        parser.error(f"there is no program {', '.join(sorted(unknown))}")
+    router_build.build()
+    router, rows = router_build.built_path(), []
+    print_header(["Program", "Stock step, ms", *COLUMNS, "Added to its first step, s", "Peak memory"])
+    for name in args.programs or PROGRAMS:
+        step, ratios, start, memory = measure(name, args.seconds, router)
+        rows.append(ratios)
+        print_row(
+            [name, f"{step * 1e3:.0f}", *(f"{it:.2f}x" for it in ratios), f"{start:.1f}", f"{memory:+.0%}"]
+        )
+    print_row(
+        ["Geometric mean", "", *(f"{geometric_mean(it):.2f}x" for it in zip(*rows, strict=True)), "", ""]
+    )
+
+
+if __name__ == "__main__":
+    main()
