@@ -177,9 +177,9 @@ def test_writes_to_arguments_and_python_objects_happen_once():
     assert both_ways(Custom, script).served == 1
 
 
-def keeps_features(self, x):
-    self.seen.append(self.linear(x))
-    return self.other(self.seen[-1])
+def changes_features(self, x):
+    self.seen.append(features := self.linear(x))
+    return self.other(features + 1), features.mul_(2)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def keeps_features(self, x):
         (lambda self, x: print(end="") or self.linear(x), "not one graph"),
         (lambda self, x: self.linear(x) * random.uniform(0, 1), "random numbers"),
         (lambda self, x: self.linear(x) * np.random.rand(), "not one graph"),
-        (keeps_features, "computed from"),
+        (changes_features, "writes to one that has a gradient"),
     ],
 )
 def test_what_cannot_be_kept_is_declined_quietly_and_before_any_effect(forward, why, capfd, recwarn):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from uncliff.pytorch.hooks.schema import arguments_by_name
+from uncliff.pytorch.regions import pieces
 from uncliff.pytorch.regions.reference import Reference, copy_of, with_every_gradient
 from uncliff.pytorch.regions.strategy import Boxed, Build, Declined, Strategy
 from uncliff.pytorch.tensors import kind_of_tensor
@@ -41,6 +42,18 @@ def lower(
     graph: GraphModule, example_inputs: Sequence[Any], strategy: Strategy
 ) -> tuple[Callable[..., Any], Reference]:
     """Returns a function that takes the graph's inputs and that autograd can follow, and stock's like it."""
+    _remove_idle_dropout(graph)
+    _decline_what_would_show(graph, example_inputs)
+    if (parts := pieces.cut(graph, example_inputs)) is None:
+        return _lower_piece(graph, example_inputs, strategy)
+    whole = Reference(graph, example_inputs)
+    lowered = [_lower_piece(each.graph, each.example_inputs, strategy) for each in parts.pieces]
+    return parts.chained(lowered, whole), whole
+
+
+def _lower_piece(
+    graph: GraphModule, example_inputs: Sequence[Any], strategy: Strategy
+) -> tuple[Callable[..., Any], Reference]:
     from torch._functorch import config, partitioners
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._inductor import config as inductor_config
@@ -48,8 +61,6 @@ def lower(
 
     from uncliff.pytorch.regions import fusion, saving
 
-    _remove_idle_dropout(graph)
-    _decline_what_would_show(graph, example_inputs)
     reference, unversioned = Reference(graph, example_inputs), _written_without_versions(graph)
     plain: list[Boxed] = []
 
@@ -208,18 +219,6 @@ def _decline_what_would_show(graph: GraphModule, example_inputs: Sequence[Any]) 
             raise Declined("it has a backward pass of its own")
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise Declined(f"it uses {name}")
-    # All outputs come from one node of autograd's, so no gradient would flow from one of them to another.
-    outputs = {each for each in graph.graph.output_node().all_input_nodes if _has_history(each)}
-    following: set[Node] = set()
-    for node in graph.graph.nodes:
-        if any(each in outputs or each in following for each in node.all_input_nodes):
-            if node in outputs:
-                raise Declined("it hands out a tensor that another of its results is computed from")
-            following.add(node)
-
-
-def _has_history(node: Node) -> bool:
-    return node.op != "placeholder" and getattr(node.meta.get("example_value"), "requires_grad", False)
 
 
 def _note_effects(reference: Reference, *, trains: bool) -> bool:

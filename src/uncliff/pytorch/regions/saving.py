@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from uncliff.pytorch.regions.fusion import tails
@@ -52,7 +52,7 @@ def copy_inputs(
     reference.copied = [
         place
         for place in reference.decisive
-        if not isinstance(given[place], nn.Parameter)
+        if type(given[place]) is Tensor  # Neither a parameter, nor the result of an earlier piece.
         if not _storages([inputs[place]]) <= guarded and _bytes(inputs[place]) <= most_bytes
     ]
 

@@ -36,7 +36,7 @@ def cross_entropy(root: Node) -> None:
         raise nodes.Mismatch
     shape = tensor(source(root)).shape
     require(len(shape) >= 2 and hint(shape[1]) >= _FEWEST_CLASSES)
-    require(equal(tensor(targets, (torch.int64,)).shape, [shape[0], *shape[2:]]))
+    require(nodes.fix_equal(tensor(targets, (torch.int64,)).shape, [shape[0], *shape[2:]]))
     loss = _Loss(ignored, smoothing, reduction, tensor(root).dtype)
 
     logits, absorbed = _rows_of(source(root), 1), []
@@ -47,7 +47,7 @@ def cross_entropy(root: Node) -> None:
     try:
         _with_linear_layer(root, logits, targets, loss)
     except nodes.Mismatch:
-        nodes.replace(root, absorbed, _of_logits, logits, targets, loss)
+        nodes.replace(root, absorbed, _of_logits, logits, targets, loss, nodes.is_borrowed(logits))
 
 
 def _rows_of(node: Any, class_axis: int) -> Any:
@@ -85,7 +85,9 @@ def _reduced(total: Tensor, targets: Tensor, loss: _Loss) -> Tensor:
     return total.to(loss.dtype)
 
 
-def _of_logits(logits: Tensor, targets: Tensor, loss: _Loss) -> Tensor:
+def _of_logits(logits: Tensor, targets: Tensor, loss: _Loss, is_borrowed: bool) -> Tensor:
+    if is_borrowed and logits.requires_grad:  # Stock does not save them, so the script may write to them.
+        logits = logits.clone()
     losses = row_losses(
         logits.reshape(-1, logits.shape[-1]), targets.reshape(-1), loss.ignored, loss.smoothing
     )

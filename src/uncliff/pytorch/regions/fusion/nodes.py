@@ -39,6 +39,7 @@ _HIDDEN_WRITERS = {
     "embedding_bag",
     "autograd_function_apply",
 }
+_CONVERSIONS = {"to", "contiguous", "cpu", "long", "int", "bool"}  # They may return their source.
 _QUERIES = {"size", "dim", "numel", "stride", "shape", "dtype", "device", "sym_size", "_log_api_usage_once"}
 _shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -249,7 +250,7 @@ def _writes_in_place(node: Node) -> bool:
     given = value(source(node)) if node.op.startswith("call") else None
     if not isinstance(given, Tensor) or value(node) is not given:
         return False
-    return _is_spelled_in_place(node) or not keeps_values(node)
+    return _is_spelled_in_place(node) or not (name(node) in _CONVERSIONS or keeps_values(node))
 
 
 def _is_spelled_in_place(node: Node) -> bool:
