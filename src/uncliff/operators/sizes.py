@@ -71,13 +71,17 @@ def fixed_sizes(problem: Problem) -> Hashable:
     return shapes, tuple(sorted(options.items()))
 
 
-def layer_key(problem: Problem) -> Hashable:
-    """Returns a key that one layer's calls share at every size. All products of one layout share it."""
-    layouts = tuple(
+def layouts_of(problem: Problem) -> Hashable:
+    """Returns each operand's dtype, and the order of its axes in memory."""
+    return tuple(
         each and (each.dtype, tuple(sorted(range(len(each.shape)), key=lambda axis: -each.strides[axis])))
         for each in problem.operands
     )
-    return problem.operator, problem.device_type, fixed_sizes(problem), layouts
+
+
+def layer_key(problem: Problem) -> Hashable:
+    """Returns a key that one layer's calls share at every size. All products of one layout share it."""
+    return problem.operator, problem.device_type, fixed_sizes(problem), layouts_of(problem)
 
 
 def group_key(problem: Problem) -> Hashable:

@@ -45,6 +45,8 @@ class RunRace(Struct, tag=True):
     compiling: bool = False  # Races the candidates that compile for each shape, in place of the others.
     new_sizes: NewSizes | None = None
     script_bytes: int = 0  # Of a GPU's memory that is free now, and that the script will take.
+    favourites: tuple[str, ...] = ()  # They have won similar problems, and so need a smaller lead.
+    is_brief: bool = False
 
 
 class TimeWinner(Struct, tag=True):

@@ -18,6 +18,7 @@ from uncliff.operators.sizes import SizeRange, Sizes, sizes_of
 from uncliff.race.grouping import Group, group_operators
 from uncliff.race.protocol import STOCK, NewSizes, RunRace, TimeWinner
 from uncliff.race.reach import ROUTING_SECONDS, ReachFinder, at_sizes, data_axis, without_losses
+from uncliff.race.similar import SimilarRaces
 from uncliff.race.winner import LEAST_SPEEDUP, SURE_SPEEDUP, is_lean
 from uncliff.race.worker import Worker, WorkerLost
 
@@ -25,6 +26,7 @@ NEGLIGIBLE_SHARE = 0.001  # Of the step as it will be.
 _SHORTEST_HANG_SECONDS = 4.0
 _SHORTEST_GPU_HANG_SECONDS = 40.0  # A first call may compile, or make the library search.
 _QUICK_STOCK_SECONDS = 0.1
+_FULL_RACE_SECONDS = 0.5  # With its checks, and the other sizes that it times.
 _UNDISPUTED_SPEEDUP = 8.0  # So far ahead, a winner is checked without running a slow stock kernel again.
 _LAST_BATCH_SHRINK = 16
 _FEWEST_TELLING_STEPS = 3
@@ -60,6 +62,7 @@ class RaceScheduler:
         self._unsafe = unsafe
         self._skip, self._script_bytes = skip, script_bytes
         self._disqualified: set[tuple[str, str]] = set()  # Operator and candidate.
+        self._similar = SimilarRaces()
         self.unraced_seconds = 0.0  # Of each step, in problems that the budget did not reach.
         self.failures: list[tuple[float, str]] = []  # Likewise where stock itself could not run, and why.
 
@@ -89,7 +92,10 @@ class RaceScheduler:
             if self.seconds_left <= 0:
                 self.unraced_seconds += 0.0 if served else group.seconds_per_step
                 continue
-            race = self.race_group(group, share, finder)
+            remaining = sum(each.saving > NEGLIGIBLE_SHARE * step_seconds for each in waiting)
+            hurries = self.seconds_left < _FULL_RACE_SECONDS * remaining
+            race = self.race_group(group, share, finder, hurries=hurries)
+            self._similar.add(race)
             races.append((group, race))
             if race.winner and not served:
                 step_seconds -= group.seconds_per_step * (1 - 1 / race.winner.speedup)
@@ -155,11 +161,17 @@ class RaceScheduler:
             return replace(race, entrants=race.entrants + slower.entrants)
         return replace(compiled, entrants=without_winner(race, "").entrants + others)
 
-    def race_group(self, group: Group, share: float = 1.0, finder: ReachFinder | None = None) -> Race:
-        """Races a group's largest problem, then its other sizes. `share` is its due of the time left."""
-        leader = group.leader
+    def race_group(
+        self, group: Group, share: float = 1.0, finder: ReachFinder | None = None, *, hurries: bool = False
+    ) -> Race:
+        """Races a group's largest problem, then its other sizes. `share` is its due of the time left.
+
+        If it `hurries` and a similar problem has raced, it is brief, and leaves out the candidates that lost there.
+        """
+        leader, new_sizes = group.leader, group.new_sizes() if finder else None
+        is_brief = hurries and not new_sizes and self._similar.knows(leader.problem)
         fair_seconds = min(share, 0.5) * self.seconds_left if leader.on_gpu else None
-        race = self._race(leader, fair_seconds=fair_seconds, new_sizes=group.new_sizes() if finder else None)
+        race = self._race(leader, fair_seconds=fair_seconds, new_sizes=new_sizes, is_brief=is_brief)
         undisputed = race.winner is not None and race.winner.speedup > _UNDISPUTED_SPEEDUP
         may_grow = undisputed or leader.call_seconds < _QUICK_STOCK_SECONDS
         # The margin first, since one check there covers what was seen. A winner may hold only for the latter.
@@ -223,12 +235,14 @@ class RaceScheduler:
         *,
         compiling: bool = False,
         new_sizes: NewSizes | None = None,
+        is_brief: bool = False,
     ) -> Race:
         problem = operator.problem
         lost: list[Entrant] = []
         race = None
         while race is None and self.seconds_left > 0:
             skip = tuple(name for kind, name in self._disqualified if kind == problem.operator)
+            skip += self._similar.losers(problem) if is_brief else ()
             try:
                 answer = self._worker.ask(
                     RunRace(
@@ -241,6 +255,8 @@ class RaceScheduler:
                         compiling,
                         new_sizes,
                         self._script_bytes,
+                        () if only or compiling else self._similar.winners(problem),
+                        is_brief,
                     ),
                     call_seconds=hang_seconds(operator) + _MOST_COMPILE_SECONDS * compiling,
                     total_seconds=self.seconds_left + self._grace_seconds,

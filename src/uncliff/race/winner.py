@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from uncliff.model.race import Entrant, Status
 from uncliff.race.timer import median
 
 LEAST_SPEEDUP = 1.08  # Anything less is lost in the noise of a real step.
+_LEAST_SPEEDUP_OF_A_FAVOURITE = 1.03  # Its wins on similar problems are evidence too.
 SURE_SPEEDUP = 1.6  # A model's cold caches and page faults do not undo a win of this size.
 ERROR_FACTOR = 8.0  # "Of the stock kernel's order."
 
@@ -22,7 +23,7 @@ _LONGEST_RETIMED_SECONDS = 4.0
 _HOPELESS_FIRST_CALL = 3.0
 _FIRST_CALL_SETUP_SECONDS = 0.005
 _HOPELESS_WARM_CALL = 1.35
-_FINAL_SECONDS = 0.12
+_FINAL_SECONDS, _BRIEF_SHARE = 0.12, 0.3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 _FEWEST_COMPARED_ROUNDS, _MOST_COMPARED_ROUNDS = 2, 8
 _COMPARED_SECONDS, _DISPUTED_SECONDS = 0.01, 0.4
@@ -92,6 +93,9 @@ def pick_winner(
     observed_seconds: float,
     rounding_error: Callable[[], float],
     can_wait: Callable[[str], bool] = lambda name: False,
+    *,
+    favourites: Collection[str] = (),
+    is_brief: bool = False,
 ) -> RaceResult:
     """Times every candidate, then the best few beside stock, and checks the one that would win.
 
@@ -101,7 +105,7 @@ def pick_winner(
     result = RaceResult(observed_seconds)
     while True:
         finalists = _qualify(candidates, result, can_wait)
-        _run_final(stock, finalists, observed_seconds, rounding_error, result)
+        _run_final(stock, finalists, observed_seconds, rounding_error, result, favourites, is_brief)
         # One that is fast and wrong may have kept a sound one out of the final.
         outcomes = {name: entrant.outcome for name, entrant in result.entrants.items()}
         if result.winner or all(outcomes[each.name] == "slower" for each in finalists):
@@ -115,6 +119,8 @@ def _run_final(
     observed_seconds: float,
     rounding_error: Callable[[], float],
     result: RaceResult,
+    favourites: Collection[str],
+    is_brief: bool,
 ) -> None:
     if not finalists:
         return
@@ -122,7 +128,7 @@ def _run_final(
     skip_stock = observed_seconds > max(_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT * fastest)
     if not skip_stock:
         stock.seconds()
-    samples = _interleave(finalists if skip_stock else [stock, *finalists], result)
+    samples = _interleave(finalists if skip_stock else [stock, *finalists], result, is_brief)
     stock_samples = samples.pop(stock.name, None)
     if stock_samples:
         result.stock_seconds = median(stock_samples)
@@ -136,7 +142,9 @@ def _run_final(
             a / b for a, b in zip(stock_samples or [observed_seconds] * len(own), own, strict=True)
         )
         result.record(kernel, "slower", median(own))
-        if result.winner or median(ratios) < LEAST_SPEEDUP or ratios[len(ratios) // 4] <= 1:
+        is_ahead = median(ratios) >= LEAST_SPEEDUP and ratios[len(ratios) // 4] > 1
+        is_favoured = kernel.name in favourites and median(ratios) >= _LEAST_SPEEDUP_OF_A_FAVOURITE
+        if result.winner or not (is_ahead or is_favoured):
             continue
         if (error := _guarded(kernel, kernel.error, result)) is None:
             continue
@@ -213,11 +221,12 @@ def _qualify(
     return sorted(hopeful, key=lambda kernel: times[kernel.name])[:_FINALISTS]
 
 
-def _interleave(kernels: list[Implementation], result: RaceResult) -> dict[str, list[float]]:
+def _interleave(kernels: list[Implementation], result: RaceResult, is_brief: bool) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {kernel.name: [] for kernel in kernels}
+    share = _BRIEF_SHARE if is_brief else 1.0
     for round_number in range(_MOST_ROUNDS):
         allowed = _DISPUTED_SECONDS if _is_disputed(samples.get(kernels[0].name), samples) else _FINAL_SECONDS
-        if round_number >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > allowed:
+        if round_number >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > allowed * share:
             break
         for kernel in kernels if round_number % 2 else reversed(kernels):
             if kernel.name in samples:

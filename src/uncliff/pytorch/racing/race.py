@@ -33,7 +33,7 @@ from uncliff.pytorch.racing.operands import make_operands
 from uncliff.pytorch.racing.reference import has_reference
 from uncliff.pytorch.racing.setup import BoundKernel, PackingKernel, RaceSetup, ReusingKernel, in_its_pass
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe, dtype_named
-from uncliff.race.protocol import STOCK, NewSizes, RunRace, TimeWinner
+from uncliff.race.protocol import STOCK, RunRace, TimeWinner
 from uncliff.race.serving import Announce
 from uncliff.race.winner import Implementation, compare, is_lean, pick_winner, retimed, warm_seconds
 
@@ -63,9 +63,7 @@ def race(request: RunRace, announce: Announce) -> Race:
     def run(room_bytes: int | None) -> Race:
         return in_its_pass(
             operator,
-            lambda: _run(
-                RaceSetup(operator, announce, room_bytes), entered, outputs, hurry_at, request.new_sizes
-            ),
+            lambda: _run(RaceSetup(operator, announce, room_bytes), entered, outputs, hurry_at, request),
         )
 
     if not (gpu and request.script_bytes):
@@ -158,14 +156,14 @@ def _run(
     entered: list[tuple[Candidate, Kernel]],
     outputs: sizes.Operands,
     hurry_at: float,
-    new_sizes: NewSizes | None,
+    request: RunRace,
 ) -> Race:
     operator, stock = setup.operator, BoundKernel(STOCK, setup.stock, setup)
     kernels = {candidate.name: _bound(candidate, kernel, outputs, setup) for candidate, kernel in entered}
     # A call that never returned in the script is not waited for again.
     timed_on_gpu = setup.gpu is not None and operator.outputs is not None
     stock_seconds = operator.call_seconds
-    timer = FirstCallTimer(setup, new_sizes, stock) if new_sizes else None
+    timer = FirstCallTimer(setup, request.new_sizes, stock) if request.new_sizes else None
     arms: list[Implementation] = [stock, *kernels.values()]
     if timer:
         arms, stock_seconds = (
@@ -184,6 +182,8 @@ def _run(
         stock_seconds,
         lambda: setup.reference.rounding_error,
         lambda name: all_candidates()[name].last_resort or time.monotonic() > hurry_at,
+        favourites=request.favourites,
+        is_brief=request.is_brief,
     )
     winner = None
     if result.winner:
