@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import os
 import shutil
@@ -21,7 +22,7 @@ from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
 from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
-from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul_kernel
+from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 from uncliff.pytorch.regions.replay import schedule
@@ -103,6 +104,9 @@ def exercise(path: Path) -> None:
         list(fused_calls.results(seed, rounds=6))
         for count in (1, 311, 313, 1000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
+        forced.handle.uncliff_assume_idle_adders(ctypes.c_int64(1))
+        matmul(torch.randn(283, 128), torch.randn(128, 768), torch.randn(768))
+        matmul(torch.randn(67, 283).T.half(), torch.randn(787, 67).T.half(), torch.randn(283, 1).half())
 
 
 if __name__ == "__main__":

@@ -94,6 +94,24 @@ bool runs_bfloat16_tiles(void) {
 }
 #endif
 
+static volatile int idle_adders = -1;
+
+bool has_idle_adders(void) {
+    if (idle_adders < 0) {
+        bool found = false;
+#ifdef ON_X86
+        const uint32_t start_of_authentic_amd = 0x68747541, version = cpuid(1, EAX), zen_3 = 0x19;
+        const uint32_t family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+        found = cpuid(0, EBX) == start_of_authentic_amd && family >= zen_3 && runs_avx2();
+#endif
+        idle_adders = found;
+    }
+    return idle_adders > 0;
+}
+
+/* Lets tests and benchmarks run both kinds of product on one processor. A negative answer asks it again. */
+EXPORT void uncliff_assume_idle_adders(i64 answer) { idle_adders = (int)answer; }
+
 EXPORT i64 uncliff_interface_version(void) { return INTERFACE_VERSION; }
 
 /* The lanes of an instruction set's vectors, or 0 if it does not run here. */

@@ -10,7 +10,7 @@
 #define DOT_ROWS (REGISTERS == 16 ? 4 : 6)
 #define DOT_COLUMNS (REGISTERS == 16 ? 3 : 4)
 
-enum { BLOCKED, BLOCKED_PACKING_LEFT, STREAMED_DOTS, STREAMED_ROWS };
+enum { BLOCKED, BLOCKED_PACKING_LEFT, STREAMED_DOTS, STREAMED_ROWS, PAIRED };
 
 /* result[batch, row, column] = epilogue(addend[batch, row, column]
  *                              + sum over depth of left[batch, row, depth] * right[batch, depth, column])
@@ -61,6 +61,8 @@ static ColumnShares column_shares(const Work *work) {
 #define stream_dots FOR_THIS_SET(stream_dots)
 #define multiply_bfloat16 FOR_THIS_SET(multiply_bfloat16)
 #define stream_rows FOR_THIS_SET(stream_rows)
+#define multiply_in_pairs FOR_THIS_SET(multiply_in_pairs)
+#define paired_cycles FOR_THIS_SET(paired_cycles)
 #define contraction_cycles FOR_THIS_SET(uncliff_contraction_cycles)
 #define contract_all FOR_THIS_SET(contract_all)
 #define contract_share FOR_THIS_SET(contract_share)
@@ -70,7 +72,11 @@ void stream_dots(const Work *work, i64 thread, char *workspace);
 void stream_rows(const Work *work, i64 thread, char *workspace);
 void multiply_bfloat16(const Work *work, i64 arithmetic, i64 thread, char *workspace);
 
-/* Estimates the cycles for one matrix of the batch. */
+/* Does the same, with columns of any axes. */
+void multiply_in_pairs(const Work *work, i64 thread, char *workspace);
+
+/* These estimate the cycles for one matrix of the batch, summed over the threads. */
+double paired_cycles(const Contraction *problem, i64 threads);
 EXPORT double contraction_cycles(const Contraction *problem);
 
 /* Does one caller's part, as `multiply_share` does. */

@@ -1,9 +1,12 @@
 /* Estimates of processor cycles. They only have to rank the ways to compute one contraction. */
 #pragma once
 
+#include "processor.h"
 #include "products/contraction.h"
 
 #define STREAMED_TASK_CYCLES 300
+#define FEWEST_PAIRED_LINES 32
+#define LEAST_PAIRED_DEPTH 64
 
 typedef struct {
     i64 method;
@@ -26,6 +29,15 @@ static double copy_cycles(const Index *rows, const Index *columns, int tensor) {
     if (across >= lesser(LANES / 2, index_size(columns))) return memory + 2.0 / greater(across, 1);
     if (down >= 3 && down > 2 * across) return memory + 6.0 / down;
     return memory + (across >= 3 ? 4.0 / across : 3);
+}
+
+/* For one element of a blocked product, which writes contiguous rows of float32 straight from its registers.
+ */
+static double storing_cycles(const Contraction *problem) {
+    const bool from_registers =
+        problem->dtypes[RESULT] == FLOAT32 &&
+        index_run(&problem->columns, RESULT) >= lesser(index_size(&problem->columns), 1024);
+    return copy_cycles(&problem->rows, &problem->columns, RESULT) / (from_registers ? 4 : 1);
 }
 
 static void consider(Estimate *best, i64 method, double cycles) {
@@ -53,17 +65,15 @@ static void consider_streaming(Estimate *best, const Contraction *problem, doubl
     }
 }
 
-static Estimate best_method(const Contraction *problem, bool may_stream) {
+static Estimate best_method(const Contraction *problem, bool may_stream, i64 threads) {
     const i64 rows = index_size(&problem->rows), columns = index_size(&problem->columns);
     const double depth = (double)index_size(&problem->depth), vectors = (double)ceil_divide(columns, LANES);
     /* Two multiply-adds a cycle, if there are enough independent sums to hide their latency. */
     const double arithmetic = depth * (vectors > 1 ? vectors : 1.5) * greater(rows, 3) / 2;
     const double writing = (double)rows * columns * copy_cycles(&problem->rows, &problem->columns, RESULT);
-    const bool from_registers =
-        problem->dtypes[RESULT] == FLOAT32 && index_run(&problem->columns, RESULT) >= lesser(columns, 1024);
     const double packing =
         depth * columns * ceil_divide(rows, 1024) * copy_cycles(&problem->depth, &problem->columns, RIGHT);
-    const double blocked = arithmetic + packing + (from_registers ? writing / 4 : writing);
+    const double blocked = arithmetic + packing + (double)rows * columns * storing_cycles(problem);
     const double left_reads = rows * depth * ceil_divide(columns, 256);
     Estimate best = {BLOCKED_PACKING_LEFT,
                      blocked + left_reads * copy_cycles(&problem->rows, &problem->depth, LEFT)};
@@ -74,5 +84,7 @@ static Estimate best_method(const Contraction *problem, bool may_stream) {
         consider(&best, BLOCKED, blocked + (stride > 8 || stride < -8 ? misses : 0));
     }
     if (may_stream) consider_streaming(&best, problem, writing);
+    if (has_idle_adders() && lesser(rows, columns) >= FEWEST_PAIRED_LINES && depth >= LEAST_PAIRED_DEPTH)
+        consider(&best, PAIRED, paired_cycles(problem, threads));
     return best;
 }
