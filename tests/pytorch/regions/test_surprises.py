@@ -1,6 +1,7 @@
 """A script does what the trace did not see, and gets stock's results from a replayed region."""
 
 import contextlib
+import functools
 import math
 import runpy
 
@@ -322,3 +323,57 @@ def test_a_gradient_can_be_viewed_where_stocks_can():
         return torch.autograd.grad(model(x := leaf(4, 8)), x, torch.randn(4, 8).T)[0].view(-1)
 
     assert replayed(lambda x: x.T.contiguous() * 2, script).served == 1
+
+
+@pytest.mark.parametrize(("queries", "dropout"), [(2, 0.0), (40, 0.0), (40, 0.1)])
+def test_a_nan_behind_a_causal_mask_spreads_as_it_does_on_stock(queries, dropout):
+    def script(model):
+        q, k, v = torch.randn(3, 1, 1, queries, 8)
+        return model(q, k, v), model(q, k, v.index_fill(2, torch.tensor(queries - 1), math.nan))
+
+    attention = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True)
+    assert replayed(attention, script, equal_nan=True).served == 2
+
+
+def test_a_fill_has_the_value_that_its_dtype_holds():
+    def attention(x, hidden):
+        return (x @ x.mT).masked_fill(hidden, torch.tensor(-1e9, dtype=torch.half)).softmax(-1) @ x
+
+    hidden = torch.ones(5, 5, dtype=torch.bool).triu()
+    assert replayed(attention, lambda model: model(torch.randn(5, 8), hidden), equal_nan=True).served == 1
+
+
+def test_whole_numbers_that_hang_on_a_last_bit():
+    def script(model):
+        return model(2.0 ** torch.arange(-30, 30), 10.0 ** torch.arange(-10, 10))
+
+    assert replayed(lambda x, y: (x.log2().floor(), (y.log10()[1:] + 0).long()), script).served == 1
+
+
+def test_a_deviation_whose_square_underflows():
+    def script(model):
+        return model(torch.randn(5, 16) * torch.tensor([0, 1e-35, 1e-22, 1e-15, 1])[:, None])
+
+    assert replayed(lambda x: x.std(-1), script, atol=0, rtol=1e-5).served == 1
+
+
+def test_a_cached_tensor_is_not_computed_again():
+    noise, width = functools.cache(lambda count: torch.randn(count)), functools.cache(lambda count: count)
+
+    def script(model):
+        noise.cache_clear()
+        return model(torch.ones(4)), model(torch.ones(4))
+
+    assert replayed(lambda x: x * width(4), script).served == 2
+    assert "cache" in replayed(lambda x: x * noise(4), script).why_declined
+
+
+def test_a_bias_changes_and_a_weight_is_frozen_before_a_second_derivative():
+    def script(model):
+        x, weight, bias = leaf(3, 4), nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(4))
+        y = model(x, weight, bias)
+        weight.requires_grad_(False), bias.detach().add_(1)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (x, bias))
+
+    assert replayed(lambda *operands: F.linear(*operands).tanh(), script).served == 1

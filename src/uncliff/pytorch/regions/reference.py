@@ -202,7 +202,10 @@ class _Repeat:
         with torch.enable_grad(), reference.drawing_from(self._state):
             inputs = reference.with_copies(self._inputs)
             for place in places:  # One input may have been computed from another, which must not count twice.
-                inputs[place] = inputs[place].view_as(inputs[place])
+                given = inputs[place]  # The script may have frozen it since.
+                inputs[place] = (
+                    given.view_as(given) if given.requires_grad else given.detach().requires_grad_()
+                )
             outputs = reference(*inputs)
         found = torch.autograd.grad(
             [outputs[place] for place in used],

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from uncliff.pytorch.regions.fusion import tails
@@ -52,9 +52,14 @@ def copy_inputs(
     reference.copied = [
         place
         for place in reference.decisive
-        if type(given[place]) is Tensor  # Neither a parameter, nor the result of an earlier piece.
+        # The result of an earlier piece is neither kind.
+        if type(given[place]) is Tensor or _is_unsaved_bias(given[place], inputs[place], stocks)
         if not _storages([inputs[place]]) <= guarded and _bytes(inputs[place]) <= most_bytes
     ]
+
+
+def _is_unsaved_bias(given: Any, node: Node, stocks: set[int]) -> bool:
+    return type(given) is nn.Parameter and _bytes(node) <= _SMALL_BYTES and not _storages([node]) & stocks
 
 
 def _storages(nodes: Iterable[Any]) -> set[int]:

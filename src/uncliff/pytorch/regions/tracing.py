@@ -164,6 +164,7 @@ class Tracer:
                 _within(_DYNAMO_SHARE * most_seconds),
                 _own_globals(),
                 _logging_once(),
+                _without_cached_tensors(),
             ):
                 output, graph = _capture(code, scope, frame)
             self._has_traced = True
@@ -291,6 +292,30 @@ def _logging_once() -> Iterator[None]:
         return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))
 
     with mock.patch.object(misc.LoggingLoggerVariable, "call_method", call_method):
+        yield
+
+
+@contextlib.contextmanager
+def _without_cached_tensors() -> Iterator[None]:
+    """Declines a function that computes tensors under `functools.cache`.
+
+    Dynamo looks past the cache, so each call would draw anew, or miss what was written to the kept tensor.
+    """
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable as Wrapper
+
+    thread, stock = threading.get_ident(), Wrapper.call_function
+
+    def checked(wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != thread or not hasattr(wrapper.wrapper_obj, "cache_info"):
+            return stock(wrapper, tx, args, kwargs)
+        before = len(tx.output.graph.nodes)
+        result = stock(wrapper, tx, args, kwargs)
+        added = itertools.islice(reversed(tx.output.graph.nodes), len(tx.output.graph.nodes) - before)
+        if any(isinstance(each.meta.get("example_value"), torch.Tensor) for each in added):
+            raise Declined(f"it takes tensors from the cache of {wrapper.wrapper_obj.__name__}")
+        return result
+
+    with mock.patch.object(Wrapper, "call_function", checked):
         yield
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from uncliff.operators.attention import HEADS_INNERMOST, FusedAttention
 from uncliff.operators.problem import FUSED_ATTENTION, Operand, Problem
 from uncliff.pytorch.candidates.support.limits import stock_masks_to_nan
+from uncliff.pytorch.hooks.stock import stock_kernel
 from uncliff.pytorch.kernels.cpu import library, operands
 from uncliff.pytorch.kernels.cpu.launch import NativeCall, launcher
-from uncliff.pytorch.tensors import Kernel
+from uncliff.pytorch.tensors import Kernel, as_tuple
 
 _MAX_HEAD_ELEMENTS = 1 << 21  # Each thread keeps up to four heads in float32, with padded rows.
 _MAX_WIDTH = 1024
@@ -42,8 +43,9 @@ def _forward(problem: Problem, layer: FusedAttention, mask: Operand | None) -> K
 
     def kernel(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         given, made = read(tensors), allocate()
-        launch(*operands.addresses(*given, *made), *[0] * 6)
-        return made
+        if launch(*operands.addresses(*given, *made), *[0] * 6):
+            return made
+        return as_tuple(stock_kernel(problem)(*tensors))
 
     return kernel
 

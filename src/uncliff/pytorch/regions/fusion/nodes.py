@@ -128,10 +128,16 @@ def number(node: Any) -> float | None:
     found = value(node)
     if isinstance(found, Tensor) and found.dim() == 0 and name(node) in ("full", "tensor", "scalar_tensor"):
         given = argument(node, 1, "fill_value") if name(node) == "full" else argument(node, 0, "data")
-        return number(given) if found.is_floating_point() and not found.requires_grad else None
+        constant = number(given) if found.is_floating_point() and not found.requires_grad else None
+        return constant and _rounded(constant, found.dtype)
     if isinstance(found, torch.SymInt | torch.SymFloat):
         return float(found.node.expr) if found.node.expr.is_number else None
     return float(found) if isinstance(found, int | float) else None
+
+
+def _rounded(constant: float, dtype: torch.dtype) -> float:
+    with torch.utils._python_dispatch._disable_current_modes():
+        return torch.tensor(constant, dtype=dtype, device="cpu").item()
 
 
 def _spelling(node: Any) -> str:

@@ -20,6 +20,7 @@ from uncliff.pytorch.kernels.cpu.program.sizes import Size, size_from
 from uncliff.pytorch.kernels.cpu.program.views import Buffer, Unsupported, View
 from uncliff.pytorch.regions.replay import elementwise, kernels, reductions  # noqa: F401 (they add their rules)
 from uncliff.pytorch.regions.replay.rules import RULES, Rule
+from uncliff.pytorch.regions.rounding import decided_by_last_bit
 from uncliff.pytorch.regions.strategy import Declined
 from uncliff.pytorch.regions.winners import is_better_in_aten
 
@@ -80,6 +81,7 @@ def variables_in(value: Any) -> Iterator[Variable]:
 
 def lower(module: GraphModule) -> Lowered:
     lowered, values = Lowered(), dict[Node, Any]()
+    on_stock = decided_by_last_bit(module.graph)
     for node in module.graph.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
@@ -92,7 +94,7 @@ def lower(module: GraphModule) -> Lowered:
         elif node.op == "output":
             lowered.outputs = tuple(args[0])
         elif node.op == "call_function":
-            values[node] = _lower_call(node, args, dict(kwargs), lowered.steps)
+            values[node] = _lower_call(node, args, dict(kwargs), lowered.steps, node in on_stock)
         else:
             raise Declined(f"its graph has a {node.op} node")
     return lowered
@@ -122,7 +124,9 @@ def _is_plain(fake: Tensor) -> bool:
     return fake.device.type == "cpu" and fake.layout == torch.strided and not is_special
 
 
-def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps: list[Any]) -> Any:
+def _lower_call(
+    node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps: list[Any], on_stock: bool
+) -> Any:
     target, fake = node.target, node.meta.get("val", Opaque)
     assert callable(target)
     if target is operator.getitem and isinstance(args[0], tuple) and not isinstance(args[0], View):
@@ -136,7 +140,7 @@ def _lower_call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         if target.namespace == "aten" and target._opname in _VIEW_NAMES and target._overloadname != "dtype":
             source: Any = node.args[0]
             return _viewed(args[0], source.meta["val"], fake)
-        if rule := _rule_for(node, target):
+        if not on_stock and (rule := _rule_for(node, target)):
             try:
                 result = _described(fake)
                 if kwargs.get("pin_memory") or not all(

@@ -17,6 +17,7 @@ total, highest = functools.partial(Expression, "ROW_SUM"), functools.partial(Exp
 
 _MOST_TERMS = 4  # So short a sum is written out.
 _FEWEST_COLUMNS = 8
+_TINY_VARIANCE, _MAGNIFICATION = 2.0**-100, 2.0**90
 
 
 def _axes(x: View, given: int | Sequence[int] | None) -> list[int]:
@@ -74,13 +75,24 @@ def _reduce(outs: View | Sequence[View], x: View, given: Any, formula: Callable[
     return [loop_of(x.sizes, [(_kept(out, x, axes), value) for out, value in pairs], axes)]
 
 
+def _freedom(count: Size, correction: Any) -> Any:
+    return (
+        count if correction == 0 else larger(expression(count) - (1 if correction is None else correction), 0)
+    )
+
+
 def _moments(x: Expression, count: Size, correction: Any = 0) -> tuple[Expression, Expression]:
     """Gives the variance and the mean. Near overflow the call is left to stock, which sums in another way."""
     mean = total(x) / count
-    freedom = (
-        larger(expression(count) - (1 if correction is None else correction), 0) if correction != 0 else count
-    )
-    return Expression("BOUNDED", total((x - mean) * (x - mean)), mean) / freedom, mean
+    return Expression("BOUNDED", total((x - mean) * (x - mean)), mean) / _freedom(count, correction), mean
+
+
+def _deviation(x: Expression, count: Size, correction: Any) -> Expression:
+    """Magnifies the values whose squares would underflow, since stock takes them in float64."""
+    variance, mean = _moments(x, count, correction)
+    magnified = (x - mean) * _MAGNIFICATION
+    tiny = sqrt(total(magnified * magnified) / _freedom(count, correction)) / _MAGNIFICATION
+    return where(variance < _TINY_VARIANCE, tiny, sqrt(variance))
 
 
 def _norm(x: Expression, order: Any) -> Expression:
@@ -105,9 +117,7 @@ rule("amin")(lambda out, x, axes, keeps: _reduce(out, x, axes, lambda x, n: -hig
 rule("var.correction")(
     lambda out, x, axes, c, keeps: _reduce(out, x, axes, lambda x, n: _moments(x, n, c)[0])
 )
-rule("std.correction")(
-    lambda out, x, axes, c, keeps: _reduce(out, x, axes, lambda x, n: sqrt(_moments(x, n, c)[0]))
-)
+rule("std.correction")(lambda out, x, axes, c, keeps: _reduce(out, x, axes, lambda x, n: _deviation(x, n, c)))
 rule("linalg_vector_norm")(
     lambda out, x, order, axes, *_: _reduce(out, x, axes, lambda x, n: _norm(x, order))
 )

@@ -21,9 +21,9 @@ typedef struct {
 } Decoded;
 
 static bool suits_decoding(const Attention *layer, const Call *call) {
-    return layer->queries <= MOST_DECODED_QUERIES && !call->tensors[KEPT] && layer->strides[QUERY][3] == 1 &&
-           layer->strides[KEY][3] == 1 && layer->strides[VALUE][3] == 1 && layer->strides[MIXED][3] == 1 &&
-           layer->dtypes[KEY] == layer->dtypes[VALUE];
+    return layer->queries <= MOST_DECODED_QUERIES && !call->tensors[KEPT] && !layer->causal &&
+           layer->strides[QUERY][3] == 1 && layer->strides[KEY][3] == 1 && layer->strides[VALUE][3] == 1 &&
+           layer->strides[MIXED][3] == 1 && layer->dtypes[KEY] == layer->dtypes[VALUE];
 }
 
 static i64 row_origin(const Decoded *decoded, int tensor, i64 row) {
@@ -108,8 +108,7 @@ static void mask_row(const Decoded *decoded, i64 row, float *scores) {
         }
     }
     if (!layer->adds_to_fill) fill_row(decoded, row, scores);
-    const i64 seen = layer->causal ? lesser(keys, row % layer->queries + 1) : keys;
-    for (i64 key = seen; key < round_up(keys, LANES); key++) scores[key] = -INFINITY;
+    for (i64 key = keys; key < round_up(keys, LANES); key++) scores[key] = -INFINITY;
 }
 
 /* Turns a row's scores into weights, and writes its LOGSUMEXP. */
@@ -175,8 +174,7 @@ static void decode_heads(const void *context, i64 first, i64 end, i64 share) {
     float *floats = (float *)job->call->workspace + share * job->share_floats;
     for (i64 count; first < end; first += count) {
         count = lesser(end - first, layer->sharing - first % layer->sharing);
-        const i64 rows = count * layer->queries,
-                  keys = layer->causal ? lesser(layer->keys, layer->queries) : layer->keys;
+        const i64 rows = count * layer->queries, keys = layer->keys;
         const Decoded decoded = {job,  first / heads, first % heads,        rows,
                                  keys, floats,        floats + rows * room, floats + 2 * rows * room};
         for (i64 row = 0, dtype = layer->dtypes[QUERY]; row < rows; row++) {

@@ -75,13 +75,18 @@ static void attend_panel(const Panel *panel) {
     write_panel(panel, LOGSUMEXP, logsumexp, 1 + layer->spelled_out);
 }
 
+/* Under a causal mask, how far an infinity or a NaN spreads on stock depends on its blocks, so this gives up. */
 static void attend_panels(const void *context, i64 first, i64 end, i64 share) {
     const AttentionJob *job = context;
     const i64 panels = job->layer->sharing * job->panels;
     Panel panel;
     prepare_panel(&panel, job, share);
+    char *gave_up = job->call->workspace + share * job->share_bytes + job->gave_up_at;
     for (i64 task = first; task < end; task++) {
-        if (task == first || task % panels == 0) open_key_head(&panel, task / panels);
+        if (task == first || task % panels == 0) {
+            open_key_head(&panel, task / panels);
+            if (job->layer->causal && !are_finite(&panel, 0, job->layer->keys)) *gave_up = 1;
+        }
         open_panel(&panel, task / panels, task % panels);
         attend_panel(&panel);
     }
@@ -92,6 +97,10 @@ static i64 attention_forward(const Attention *layer, const Call *call) {
     const i64 tasks = layer->batch * layer->key_heads * layer->sharing * job.panels;
     const i64 shares = lesser(tasks, attention_threads(layer, call));
     if (shares * job.share_bytes > call->workspace_bytes) return shares * job.share_bytes;
+    char *gave_up = call->workspace + job.gave_up_at;
+    for (i64 share = 0; share < shares; share++) gave_up[share * job.share_bytes] = 0;
     run_tasks(attend_panels, &job, tasks, shares);
+    for (i64 share = 0; share < shares; share++)
+        if (gave_up[share * job.share_bytes]) return GAVE_UP;
     return 0;
 }

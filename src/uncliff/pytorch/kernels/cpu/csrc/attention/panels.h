@@ -16,7 +16,7 @@ typedef struct {
     const Attention *layer;
     const Call *call;
     i64 panels, stride, longest, masks, mask_floats;
-    i64 share_bytes, steps_at, heads_at, panels_at, masks_at, mask_values_at;
+    i64 share_bytes, steps_at, heads_at, panels_at, masks_at, mask_values_at, gave_up_at;
 } AttentionJob;
 
 /* One panel's masks, laid out as its scores are. Heads and samples with the same masks share it. */
@@ -59,6 +59,7 @@ static AttentionJob plan_attention(const Attention *layer, const Call *call, i64
     job.panels_at = reserve(&job.share_bytes, floats * sizeof(float));
     job.masks_at = reserve(&job.share_bytes, job.masks * sizeof(PanelMask));
     job.mask_values_at = reserve(&job.share_bytes, job.masks * job.mask_floats * sizeof(float));
+    job.gave_up_at = reserve(&job.share_bytes, 1);
     return job;
 }
 
