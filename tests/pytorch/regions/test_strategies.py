@@ -8,6 +8,7 @@ import torch._inductor.config
 from torch import nn
 from torch.testing import assert_close
 
+from tests.pytorch.regions.test_modules import both_ways
 from uncliff.pytorch.policies.activation import activate_policy
 from uncliff.pytorch.regions import gpu_graphs, modules
 from uncliff.pytorch.regions.strategy import STRATEGIES, Declined
@@ -44,24 +45,39 @@ class Counting:
         return lambda *operands: self.calls.append(problem.operator) or kernel(*operands)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-def test_inductor_keeps_stocks_numbers_and_strides_and_calls_the_plans_kernels():
+@pytest.fixture
+def inductor():
+    if not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    # Its probes of the processor's vector instructions take most of the time with an empty cache.
+    with torch._inductor.config.patch(
+        {"cpp.simdlen": 0, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    ):
+        yield STRATEGIES["compile"]
+    # Inductor would remember the empty list, and then fail to build its cached vector code.
+    importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list.cache_clear()
+
+
+def test_inductor_keeps_stocks_numbers_and_strides_and_calls_the_plans_kernels(inductor):
     model, policy = Block(0.3), Counting()
     stock = train(model, [4, 7])
-    # Its probes of the processor's vector instructions take most of the time with an empty cache.
-    with (
-        torch._inductor.config.patch(
-            {"cpp.simdlen": 0, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-        ),
-        modules.running(Block, STRATEGIES["compile"], dynamic=True) as runner,
-        contextlib.ExitStack() as undo,
-    ):
-        # Inductor would remember the empty list, and then fail to build its cached vector code.
-        undo.callback(importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list.cache_clear)
+    with modules.running(Block, inductor, dynamic=True) as runner, contextlib.ExitStack() as undo:
         assert_close(train(model, [4, 7]), stock, check_stride=True)
         activate_policy(policy, ["mm", "addmm"], undo)
         assert_close(train(model, [4, 7]), stock, check_stride=True)
     assert (runner.traces, len(policy.calls)) == (1, 6)
+
+
+def test_inductor_keeps_stocks_ties_and_range(inductor):
+    class Extremes(nn.Module):
+        def forward(self, x, counts):
+            return nn.functional.layer_norm(x, (16,)), x.std(-1).log(), (counts / 41).floor()
+
+    def script():
+        return [Extremes()(torch.randn(3, 16) * scale, torch.arange(500.0)) for scale in (1, 1e-25, 1e30)]
+
+    runner = both_ways(Extremes, script, inductor, equal_nan=True)
+    assert runner.served == 3 and "overflow" in runner.why_declined
 
 
 def test_inductor_declines_without_a_compiler():

@@ -47,6 +47,13 @@ def test_a_nan_in_a_key_spoils_its_own_head_alone(instruction_set, key):
     assert spoiled[1, 0].all() and spoiled.sum() == spoiled[1, 0].numel()
 
 
+def test_a_nan_behind_a_causal_mask_is_left_to_stock(instruction_set):
+    case = attention(is_causal=True)
+    case.tensors[2][1, 0, 19, 3] = torch.nan
+    stock = torch.nn.functional.scaled_dot_product_attention(*case.tensors[:3], is_causal=True)
+    torch.testing.assert_close(attention_kernel(case.problem)(*case.tensors)[0], stock, equal_nan=True)
+
+
 @pytest.mark.parametrize(("keys", "width"), [(1 << 20, 1), (1, 1 << 20), (1 << 15, 128)])
 def test_heads_that_need_a_large_workspace_are_declined(keys, width):
     head = torch.empty(1, 1, keys, width, device="meta")
