@@ -169,4 +169,5 @@ def test_a_convolution_with_a_scale_for_each_channel(layout, taps, stride):
     result = convolve(images, weight, bias, *arguments)
     expected = functional.conv2d(images, weight * scale.view(-1, 1, 1, 1), bias, stride).relu()
     torch.testing.assert_close(result, expected, atol=5e-5, rtol=0)
-    assert not torch.equal(result, unpaired(convolve, images, weight, bias, *arguments))
+    if taps == 1:  # Otherwise packing may cost more than pairing saves.
+        assert not torch.equal(result, unpaired(convolve, images, weight, bias, *arguments))

@@ -47,7 +47,7 @@ static double packing_cycles(const Index *lines, const Index *depth, int tensor)
 
 static Division divide_into(const Contraction *problem, i64 row_ways, i64 column_ways, i64 threads) {
     const i64 rows = index_size(&problem->rows), columns = index_size(&problem->columns);
-    const i64 depth = round_up(index_size(&problem->depth), ROUND_STEPS);
+    const i64 depth = round_up(index_size(&problem->depth), DEPTH_MULTIPLE);
     Division each = {
         .rows = round_up(ceil_divide(rows, round_up(ceil_divide(rows, MAX_ROWS), row_ways)), TILE_ROWS),
         .columns = round_up(ceil_divide(columns, round_up(ceil_divide(columns, MAX_COLUMNS), column_ways)),
@@ -309,11 +309,10 @@ static Task open_task(const Work *work, const Division *division, i64 index, cha
 static void run_task(Task *task) {
     const Index *index = &task->work->problem->depth;
     const i64 depth = index_size(index);
-    const i64 block_depth =
-        round_up(ceil_divide(depth, ceil_divide(depth, MAX_DEPTH)), greater(ROUND_STEPS, LANES));
+    const i64 block_depth = round_up(ceil_divide(depth, ceil_divide(depth, MAX_DEPTH)), DEPTH_MULTIPLE);
     for (i64 at = 0; at < depth; at += block_depth) {
         task->depth = lesser(block_depth, depth - at);
-        task->padded_depth = round_up(task->depth, ROUND_STEPS);
+        task->padded_depth = round_up(task->depth, DEPTH_MULTIPLE);
         index_steps(task->tables->left_depth, index, LEFT, at, task->depth);
         index_steps(task->tables->right_depth, index, RIGHT, at, task->depth);
         pack_left(task, true);

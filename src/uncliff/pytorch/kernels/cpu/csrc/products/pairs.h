@@ -15,6 +15,7 @@
 #define TILE_COLUMNS (2 * LANES)
 /* Two pairs and four plain steps. The second pair is subtracted, so that data with a mean cancels. */
 #define ROUND_STEPS 8
+#define DEPTH_MULTIPLE (2 * ROUND_STEPS) /* Lines are padded with zeros to this. */
 
 /* Lines are scaled up to a root mean square of 2^30, and never down, so that nothing underflows. */
 #define SCALED_EXPONENT 30
@@ -70,7 +71,7 @@ INLINE void store_in_strips(float *strips, i64 depth, i64 step, Vector v) {
     memcpy(strips + (depth + step) * TILE_ROWS, (char *)&v + VECTOR_BYTES / 2, VECTOR_BYTES / 2);
 }
 
-/* Scales a panel's columns in place, or rows into `strips`. The depth is padded with zeros to whole rounds.
+/* Scales a panel's columns in place, or rows into `strips`.
  */
 INLINE void scale_lines(Lines *lines, float *values, i64 depth, Vector squares, float *strips,
                         const int stride) {
@@ -154,10 +155,11 @@ INLINE void half_round(TileSums sums, const float *left, const float *right, con
 INLINE void sum_tile(TileSums sums, const float *left, const float *right, i64 depth, const bool pairs) {
     const float *const end = left + depth * TILE_ROWS;
     do {
-        half_round(sums, left, right, pairs, false);
-        half_round(sums, left + 4 * TILE_ROWS, right + 4 * TILE_COLUMNS, pairs, true);
-        right += ROUND_STEPS * TILE_COLUMNS;
-    } while ((left += ROUND_STEPS * TILE_ROWS) < end);
+        UP_TO_FOUR(
+            half, 4,
+            half_round(sums, left + half * 4 * TILE_ROWS, right + half * 4 * TILE_COLUMNS, pairs, half % 2));
+        right += DEPTH_MULTIPLE * TILE_COLUMNS;
+    } while ((left += DEPTH_MULTIPLE * TILE_ROWS) < end);
 }
 
 /* Gives the most small values that a tile's rows may have beside these columns. Sums of whole numbers are
