@@ -46,6 +46,15 @@ def test_masks_and_later_numbers_are_stocks(instruction_set):
         assert all(map(torch.equal, *outcomes)), (seed, shape, probability)
 
 
+def test_a_probability_next_to_a_draw_is_told_from_it(instruction_set):
+    """Only the draw's low word then settles the comparison."""
+    draws = torch.rand(700, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    for place, step in ((5, 0), (5, 1), (699, 0), (699, 1)):
+        probability = draws[place].item() + step * 2**-53
+        torch.manual_seed(3)
+        assert torch.equal(bernoulli.draw(torch.empty(700), probability).bool(), draws < probability)
+
+
 def test_beside_another_thread_the_generators_state_is_never_set(monkeypatch):
     kernel = kernel_for(torch.empty(1000), 0.5)
     monkeypatch.setattr(bernoulli, "_fill", None)

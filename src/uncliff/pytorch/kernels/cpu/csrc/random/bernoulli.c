@@ -10,22 +10,18 @@ SHARED(Twister, {
 });
 
 #define TWISTER_REACH 397
-#define TWISTER_STRIP 16
+#define BLOCK_DRAWS (TWISTER_WORDS / 2)
+#define BLOCKS_AT_ONCE 4
+#define HIGH_BITS 0x1fffff
+#define BITS_OF_ONE 0x3f800000
 
-INLINE uint32_t twisted(uint32_t word, uint32_t next, uint32_t distant) {
-    return distant ^ (((word & 0x80000000u) | (next & 0x7fffffffu)) >> 1) ^ ((0u - (next & 1)) & 0x9908b0dfu);
-}
-
-/* The next block follows the current one, as in the recurrence itself, and then takes its place. */
-static void next_block(uint32_t words[2 * TWISTER_WORDS]) {
-    for (int at = 0; at < TWISTER_WORDS; at += TWISTER_STRIP) {
-        const uint32_t *from = words + at;
-        uint32_t strip[TWISTER_STRIP];
-        for (int i = 0; i < TWISTER_STRIP; i++)
-            strip[i] = twisted(from[i], from[i + 1], from[i + TWISTER_REACH]);
-        memcpy(words + TWISTER_WORDS + at, strip, sizeof strip);
+/* Writes the block that follows the one before `to`, as in the recurrence itself. */
+INLINE void next_block(uint32_t *to) {
+    for (int at = 0; at < TWISTER_WORDS; at++) {
+        const uint32_t word = to[at - TWISTER_WORDS], next = to[at - TWISTER_WORDS + 1];
+        const uint32_t joined = (word & 0x80000000u) | (next & 0x7fffffffu);
+        to[at] = to[at - TWISTER_WORDS + TWISTER_REACH] ^ joined >> 1 ^ ((0u - (next & 1)) & 0x9908b0dfu);
     }
-    memcpy(words, words + TWISTER_WORDS, TWISTER_WORDS * sizeof(uint32_t));
 }
 
 INLINE uint32_t tempered(uint32_t word) {
@@ -35,32 +31,43 @@ INLINE uint32_t tempered(uint32_t word) {
     return word ^ word >> 18;
 }
 
-/* A draw is two words, the high one first. Its low 53 bits are compared with the threshold. */
-static void judge_draws(float *restrict ones, const uint32_t *restrict words, uint64_t threshold) {
-    const uint32_t high_limit = (uint32_t)(threshold >> 32), low_limit = (uint32_t)threshold;
-    for (int i = 0; i < TWISTER_WORDS / 2; i++) {
-        const uint32_t high = tempered(words[2 * i]) & 0x1fffff, low = tempered(words[2 * i + 1]);
-        ones[i] = (float)(int32_t)((high < high_limit) | ((high == high_limit) & (low < low_limit)));
+/* A draw is two words, the high one first. Its low 53 bits are compared with the threshold. The high word
+ * settles all but one draw in two million. */
+INLINE void judge_draws(uint32_t *restrict ones, const uint32_t *restrict words, uint64_t threshold) {
+    const int32_t high_limit = (int32_t)(threshold >> 32);
+    int32_t ties = 0;
+    for (int i = 0; i < BLOCK_DRAWS; i++) {
+        uint64_t both; /* Compilers do not vectorise a loop that skips every other word. */
+        memcpy(&both, words + 2 * i, sizeof both);
+        const int32_t high = (int32_t)(tempered((uint32_t)both) & HIGH_BITS);
+        ones[i] = -(high < high_limit) & BITS_OF_ONE;
+        ties |= -(high == high_limit);
     }
+    for (int i = 0; ties && i < BLOCK_DRAWS; i++)
+        if ((int32_t)(tempered(words[2 * i]) & HIGH_BITS) == high_limit)
+            ones[i] = -(tempered(words[2 * i + 1]) < (uint32_t)threshold) & BITS_OF_ONE;
 }
 
 EXPORT void FOR_THIS_SET(uncliff_bernoulli)(Twister *twister, void *mask, i64 dtype, i64 count,
                                             uint64_t threshold) {
-    uint32_t words[2 * TWISTER_WORDS], drawn[2 * TWISTER_WORDS] = {0};
-    float ones[TWISTER_WORDS / 2 + LANES] = {0};
+    /* The state is the block at `current`. A block's worth of draws goes on into the one after it. */
+    uint32_t words[(BLOCKS_AT_ONCE + 1) * TWISTER_WORDS + 1] = {0}, *current = words;
+    float ones[BLOCK_DRAWS + LANES] = {0};
     memcpy(words, twister->words, sizeof twister->words);
-    for (i64 done = 0; done < count; done += TWISTER_WORDS / 2) {
-        const i64 draws = lesser(TWISTER_WORDS / 2, count - done);
-        const i64 old = lesser(2 * draws, TWISTER_WORDS - twister->used), fresh = 2 * draws - old;
-        memcpy(drawn, words + twister->used, old * sizeof(uint32_t));
-        if (fresh) next_block(words);
-        memcpy(drawn + old, words, fresh * sizeof(uint32_t));
-        twister->used = fresh ? fresh : twister->used + old;
-        judge_draws(ones, drawn, threshold);
-        i64 at = 0;
-        for (; at + LANES <= draws; at += LANES)
-            store_as(element(mask, dtype, done + at), dtype, load(ones + at));
-        if (at < draws) store_first(element(mask, dtype, done + at), dtype, draws - at, load(ones + at));
+    for (i64 done = 0; done < count; done += BLOCK_DRAWS) {
+        if (current == words + BLOCKS_AT_ONCE * TWISTER_WORDS)
+            current = memcpy(words, current, sizeof twister->words);
+        const i64 draws = lesser(BLOCK_DRAWS, count - done);
+        next_block(current + TWISTER_WORDS);
+        if (dtype == FLOAT32 && draws == BLOCK_DRAWS) {
+            judge_draws((uint32_t *)mask + done, current + twister->used, threshold);
+        } else {
+            judge_draws((uint32_t *)ones, current + twister->used, threshold);
+            for (i64 at = 0; at < draws; at += LANES)
+                store_some(element(mask, dtype, done + at), dtype, draws - at, load(ones + at));
+        }
+        twister->used += 2 * draws;
+        if (twister->used > TWISTER_WORDS) twister->used -= TWISTER_WORDS, current += TWISTER_WORDS;
     }
-    memcpy(twister->words, words, sizeof twister->words);
+    memcpy(twister->words, current, sizeof twister->words);
 }
