@@ -105,6 +105,23 @@ def test_outputs_and_gradients_agree_with_float64(kind: Any, name: str, dtype: t
 
 
 @both_kinds
+@pytest.mark.parametrize("threads", [1, 3])
+def test_long_sequences_agree_however_the_threads_share_them(kind: Any, threads: int) -> None:
+    """These pack their weights. The threads take units of the first three, and samples of the last."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for steps, batch, size in ((9, 7, 150), (8, 3, 389), (8, 10, 145), (11, 13, 37)):
+            layer, states = kind(5, size), torch.randn(2, 1, batch, size)
+            input = torch.randn(steps, batch, 5)
+            with _forced("recurrent-native"):
+                actual = _both_passes(layer, input, states)
+            _assert_near(actual, _both_passes(_in_float64(layer), input, states))
+    finally:
+        torch.set_num_threads(before)
+
+
+@both_kinds
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_outputs_keep_stocks_strides(kind: Any, mode: Any) -> None:
     layer, input = kind(4, 6, batch_first=True), torch.randn(3, 5, 4)

@@ -25,6 +25,7 @@ from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
 from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
+from uncliff.pytorch.recurrent.cells import NATIVE_CELLS
 from uncliff.pytorch.regions.replay import schedule
 
 SOURCES = Path(library.__file__).with_name("csrc")
@@ -102,7 +103,14 @@ def exercise(path: Path) -> None:
         for function, inputs in map(graphs.random_case, range(12 * seed, 12 * seed + 12)):
             graphs.replayed(graphs.traced(function, inputs))(*inputs)
         list(fused_calls.results(seed, rounds=6))
-        for count in (1, 311, 313, 1000):
+        for steps, batch, size in ((8, 9, 21), (9, 5, 141), (2, 3, 141)):
+            for cell, gates, states in ((NATIVE_CELLS["lstm"], 4, 2), (NATIVE_CELLS["gru"], 3, 1)):
+                weight, initial = torch.randn(gates * size, size), torch.randn(states, batch, size).unbind()
+                saved = cell.forward(
+                    torch.randn(steps, batch, gates * size), initial, weight, weight[:, 0] + 0
+                )
+                cell.backward(saved, weight, torch.randn(steps, batch, size), initial)
+        for count in (1, 311, 313, 2000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
         forced.handle.uncliff_assume_idle_adders(ctypes.c_int64(1))
         matmul(torch.randn(283, 128), torch.randn(128, 768), torch.randn(768))

@@ -1,4 +1,9 @@
-/* The loop over time of an LSTM or a GRU, in both passes. Tensors are contiguous float32, time first. */
+/* The loop over time of an LSTM or a GRU, in both passes. Tensors are contiguous float32, time first.
+ *
+ * A thread owns some of the hidden units, with their weights, and the threads meet once a step. Where the
+ * weights are small, it owns some of the samples instead, and waits for no other. */
+#include "processor.h"
+#include "products/packed.h"
 #include "products/product.h"
 #include "threads.h"
 #include "vectors/sigmoids.h"
@@ -6,6 +11,10 @@
 SHARED(Recurrence, { i64 gates, steps, batch, size, backward; });
 
 #define LSTM_GATES 4
+/* Packing costs about as much as two steps. One or two samples wait for memory in any layout. */
+#define LEAST_PACKED_STEPS 8
+#define LEAST_PACKED_BATCH 3
+#define MOST_PACKED_BYTES (128 << 20)
 
 /* GATES comes with the input's share, and leaves activated. HIDDEN is a history that begins with the initial
  * state. So is an LSTM's KEPT, its memory; a GRU's is the hidden share of its last gate at each step.
@@ -16,17 +25,24 @@ enum { WEIGHT, GATES, HIDDEN, KEPT, BIAS, OF_OUTPUT = BIAS, OF_HIDDEN, OF_MEMORY
 typedef struct {
     const Recurrence *problem;
     const Call *call;
-    Product product;
-    void *factors[PRODUCT_TENSORS];
-    float *shares; /* The hidden state's share of this step's gates. */
-    i64 step, threads, row_vectors;
+    bool packs, by_samples;
+    i64 parts, part_bytes, sums_stride, sums_at, weights_at;
+    i64 first_turn, end_turn; /* A turn is a product, and the update of the units that follows it. */
 } Sweep;
+
+/* What one thread owns. */
+typedef struct {
+    i64 first_sample, samples, first_unit, units;
+    char *workspace;
+    float *sums; /* Its columns of the product: in the forward pass, those of each gate in turn. */
+    Packed weights;
+} Part;
 
 /* One vector of one sample at one step. */
 typedef struct {
     float *const *tensors;
-    const float *shares;
-    i64 size, lanes, in_step, in_history, next, in_gates;
+    const float *shares; /* The hidden state's share of the gates, without the bias. */
+    i64 shares_stride, size, index, lanes, in_step, in_history, next, in_gates;
 } Unit;
 
 INLINE Vector get(const Unit *unit, int tensor, i64 at) {
@@ -39,7 +55,8 @@ INLINE Vector gate(const Unit *unit, int index) {
     return get(unit, GATES, unit->in_gates + index * unit->size);
 }
 INLINE Vector share_of(const Unit *unit, int index) {
-    return load_some(unit->shares + index * unit->size, FLOAT32, unit->lanes);
+    const Vector sum = load_some(unit->shares + index * unit->shares_stride, FLOAT32, unit->lanes);
+    return unit->tensors[BIAS] ? add(sum, get(unit, BIAS, index * unit->size + unit->index)) : sum;
 }
 
 INLINE Vector put_gate(const Unit *unit, int tensor, int index, Vector v) {
@@ -101,71 +118,140 @@ INLINE void gru_backward(const Unit *unit, Vector of_hidden) {
     put(unit, OF_HIDDEN, unit->in_step, multiply(of_hidden, update));
 }
 
-static void update_units(const void *context, i64 first, i64 end, i64 share) {
-    (void)share;
-    const Sweep *sweep = context;
+static void update_units(const Sweep *sweep, const Part *part, i64 step) {
     const Recurrence problem = *sweep->problem;
     const i64 size = problem.size, state = problem.batch * size;
-    i64 sample = first / sweep->row_vectors, at = first % sweep->row_vectors * LANES;
-    for (i64 task = first; task < end; task++, at += LANES) {
-        if (at >= size) at = 0, sample++;
-        const i64 in_step = sample * size + at, in_history = sweep->step * state + in_step;
-        const i64 in_shares = sample * problem.gates * size + at;
-        const Unit unit = {(float *const *)sweep->call->tensors,
-                           sweep->shares + in_shares,
-                           size,
-                           size - at,
-                           in_step,
-                           in_history,
-                           in_history + state,
-                           sweep->step * problem.gates * state + in_shares};
-        if (problem.backward) {
-            const Vector of_hidden = add(get(&unit, OF_HIDDEN, in_step), get(&unit, OF_OUTPUT, in_history));
-            if (problem.gates == LSTM_GATES) lstm_backward(&unit, of_hidden);
-            else gru_backward(&unit, of_hidden);
-        } else if (problem.gates == LSTM_GATES) lstm_forward(&unit);
-        else gru_forward(&unit);
+    for (i64 row = 0; row < part->samples; row++) {
+        for (i64 at = 0; at < part->units; at += LANES) {
+            const i64 sample = part->first_sample + row, index = part->first_unit + at;
+            const i64 in_step = sample * size + index, in_history = step * state + in_step;
+            const Unit unit = {.tensors = (float *const *)sweep->call->tensors,
+                               .shares = part->sums + row * sweep->sums_stride + at,
+                               .shares_stride = part->units,
+                               .size = size,
+                               .index = index,
+                               .lanes = part->units - at,
+                               .in_step = in_step,
+                               .in_history = in_history,
+                               .next = in_history + state,
+                               .in_gates = (step * state + sample * size) * problem.gates + index};
+            if (problem.backward) {
+                const Vector of_hidden =
+                    add(get(&unit, OF_HIDDEN, in_step), get(&unit, OF_OUTPUT, in_history));
+                if (problem.gates == LSTM_GATES) lstm_backward(&unit, of_hidden);
+                else gru_backward(&unit, of_hidden);
+            } else if (problem.gates == LSTM_GATES) lstm_forward(&unit);
+            else gru_forward(&unit);
+        }
     }
 }
 
-static void multiply_step(const void *context, i64 first, i64 end, i64 share) {
+/* A GRU's state also reaches the next one directly, and that part of its gradient is there already. */
+static void carry_gradient(const Sweep *sweep, const Part *part) {
+    const bool adds = sweep->problem->gates != LSTM_GATES;
+    for (i64 row = 0; row < part->samples; row++) {
+        float *to = (float *)sweep->call->tensors[OF_HIDDEN] +
+                    (part->first_sample + row) * sweep->problem->size + part->first_unit;
+        for (i64 at = 0; at < part->units; at += LANES) {
+            const i64 lanes = part->units - at;
+            const Vector sum = load_some(part->sums + row * sweep->sums_stride + at, FLOAT32, lanes);
+            store_some(to + at, FLOAT32, lanes, adds ? add(sum, load_some(to + at, FLOAT32, lanes)) : sum);
+        }
+    }
+}
+
+/* The first part is the largest. */
+static Part part_of(const Sweep *sweep, i64 index) {
+    const Recurrence *problem = sweep->problem;
+    Part part = {.samples = problem->batch, .units = problem->size};
+    if (sweep->by_samples) {
+        const i64 each = ceil_divide(problem->batch, sweep->parts);
+        part.first_sample = index * each, part.samples = lesser(each, problem->batch - index * each);
+    } else {
+        const i64 each = round_up(ceil_divide(problem->size, sweep->parts), LANES);
+        part.first_unit = index * each, part.units = lesser(each, problem->size - index * each);
+    }
+    part.weights.depth = problem->size * (problem->backward ? problem->gates : 1);
+    part.weights.panels = ceil_divide(part.units * (problem->backward ? 1 : problem->gates), PACKED_COLUMNS);
+    return part;
+}
+
+static float *own_weights(const Sweep *sweep, const Part *part) {
+    const Recurrence *problem = sweep->problem;
+    return (float *)sweep->call->tensors[WEIGHT] + part->first_unit * (problem->backward ? 1 : problem->size);
+}
+
+static void pack_weights(const Sweep *sweep, const Part *part) {
+    const Recurrence *problem = sweep->problem;
+    const i64 size = problem->size, depth = part->weights.depth;
+    const i64 sizes[2] = {problem->backward ? 1 : problem->gates, part->units};
+    const i64 strides[2] = {size * size, problem->backward ? 1 : size};
+    Step *rows = (Step *)part->workspace, *columns = rows + depth;
+    even_steps(rows, depth, problem->backward ? size : 1);
+    nested_steps(columns, 0, sizes[0] * sizes[1], 2, sizes, strides);
+    pack_panels(&part->weights,
+                (Block){own_weights(sweep, part), FLOAT32, rows, columns, depth, sizes[0] * sizes[1]});
+}
+
+static void multiply_step(const Sweep *sweep, const Part *part, i64 step) {
+    const Recurrence *problem = sweep->problem;
+    const i64 size = problem->size, depth = part->weights.depth;
+    float *left = (float *)sweep->call->tensors[problem->backward ? OF_SHARES : HIDDEN] +
+                  (step * problem->batch + part->first_sample) * depth;
+    if (sweep->packs) {
+        multiply_packed(part->sums, sweep->sums_stride, left, part->samples, &part->weights, step % 2);
+        return;
+    }
+    const Product product = {problem->backward ? 1 : problem->gates, part->samples, part->units, depth,
+                             .strides = {{0, depth, 1},
+                                         {size * size, problem->backward ? size : 1, problem->backward ? 1 : size},
+                                         {part->units, sweep->sums_stride, 1}}};
+    void *const tensors[PRODUCT_TENSORS] = {left, own_weights(sweep, part), part->sums};
+    multiply_share(&product, tensors, 0, 1, part->workspace);
+}
+
+/* The backward pass begins with an update and ends with a product, so it has one more turn. */
+static void take_turns(const void *context, i64 first, i64 end, i64 share) {
+    (void)share;
     const Sweep *sweep = context;
-    for (i64 thread = first; thread < end; thread++)
-        multiply_share(&sweep->product, sweep->factors, thread, sweep->threads,
-                       sweep->call->workspace + share * PRODUCT_WORKSPACE_BYTES);
+    const Recurrence *problem = sweep->problem;
+    for (i64 index = first; index < end; index++) {
+        Part part = part_of(sweep, index);
+        if (part.samples <= 0 || part.units <= 0) continue;
+        part.workspace = sweep->call->workspace + index * sweep->part_bytes;
+        part.sums = (float *)(part.workspace + sweep->sums_at);
+        part.weights.values = (float *)(part.workspace + sweep->weights_at);
+        if (sweep->packs && sweep->first_turn == 0) pack_weights(sweep, &part);
+        for (i64 turn = sweep->first_turn; turn < sweep->end_turn; turn++) {
+            const i64 step = problem->backward ? problem->steps - turn : turn;
+            if (step < problem->steps) multiply_step(sweep, &part, step);
+            if (problem->backward && turn > 0) carry_gradient(sweep, &part);
+            if (turn < problem->steps) update_units(sweep, &part, step - problem->backward);
+        }
+    }
 }
 
 KERNEL(recur)(const Recurrence *problem, const Call *call) {
     const i64 batch = problem->batch, size = problem->size, width = problem->gates * size;
-    /* The threads are woken at every step, and pass the state to one another, so that takes more work to
-     * repay. */
-    Sweep sweep = {problem, call, .threads = threads_for((batch + 4.0) * width * size / 8, call),
-                   .row_vectors = ceil_divide(size, LANES)};
-    const i64 unit_threads = threads_for(16.0 * batch * size, call), units = batch * sweep.row_vectors;
-    i64 bytes = sweep.threads * PRODUCT_WORKSPACE_BYTES;
-    const i64 shares_at = reserve(&bytes, batch * width * sizeof(float));
-    if (bytes > call->workspace_bytes) return bytes;
-    sweep.shares = (float *)(call->workspace + shares_at);
-    sweep.factors[RIGHT] = call->tensors[WEIGHT];
-    if (problem->backward) {
-        sweep.product =
-            (Product){1, batch, size, width, .strides = {{0, width, 1}, {0, size, 1}, {0, size, 1}}};
-        sweep.product.epilogue.combination = problem->gates == LSTM_GATES ? ALONE : ADD_AFTER;
-        sweep.factors[RESULT] = sweep.factors[OTHER] = call->tensors[OF_HIDDEN];
-        for (sweep.step = problem->steps - 1; sweep.step >= 0; sweep.step--) {
-            run_tasks(update_units, &sweep, units, unit_threads);
-            sweep.factors[LEFT] = (float *)call->tensors[OF_SHARES] + sweep.step * batch * width;
-            run_tasks(multiply_step, &sweep, sweep.threads, sweep.threads);
-        }
-    } else {
-        sweep.product = (Product){1, batch, width, size,
-                                  .strides = {{0, size, 1}, {0, 1, size}, {0, width, 1}, {0, 0, 1}}};
-        sweep.factors[RESULT] = sweep.shares, sweep.factors[ADDEND] = call->tensors[BIAS];
-        for (; sweep.step < problem->steps; sweep.step++) {
-            sweep.factors[LEFT] = (float *)call->tensors[HIDDEN] + sweep.step * batch * size;
-            run_tasks(multiply_step, &sweep, sweep.threads, sweep.threads);
-            run_tasks(update_units, &sweep, units, unit_threads);
-        }
+    const i64 weight_bytes = width * size * sizeof(float), turns = problem->steps + problem->backward;
+    Sweep sweep = {problem, call};
+    sweep.by_samples = weight_bytes <= 2 * second_cache_bytes() && batch >= PACKED_ROWS * call->threads;
+    sweep.packs = problem->steps >= LEAST_PACKED_STEPS && batch >= LEAST_PACKED_BATCH &&
+                  weight_bytes <= MOST_PACKED_BYTES;
+    /* Threads that pass the state to one another at every step take more work to repay. */
+    sweep.parts = threads_for((batch + 4.0) * width * size * (sweep.by_samples ? turns : 0.125), call);
+
+    const Part largest = part_of(&sweep, 0);
+    const i64 columns = largest.weights.panels * PACKED_COLUMNS, depth = largest.weights.depth;
+    sweep.sums_stride = staggered(columns);
+    reserve(&sweep.part_bytes, sweep.packs ? (depth + columns) * (i64)sizeof(Step) : PRODUCT_WORKSPACE_BYTES);
+    sweep.sums_at = reserve(&sweep.part_bytes, largest.samples * sweep.sums_stride * sizeof(float));
+    sweep.weights_at = reserve(&sweep.part_bytes, sweep.packs ? depth * columns * sizeof(float) : 0);
+    if (sweep.parts * sweep.part_bytes > call->workspace_bytes) return sweep.parts * sweep.part_bytes;
+
+    for (; sweep.first_turn < turns; sweep.first_turn = sweep.end_turn) {
+        sweep.end_turn = sweep.by_samples || sweep.parts == 1 ? turns : sweep.first_turn + 1;
+        run_tasks(take_turns, &sweep, sweep.parts, sweep.parts);
     }
     return 0;
 }
