@@ -29,6 +29,7 @@ from uncliff.pytorch.kernels.cpu.convolution.depthwise import (
     grouped_kernel,
     has_many_groups,
 )
+from uncliff.pytorch.kernels.cpu.convolution.karatsuba import karatsuba_kernel, repays_its_mixing
 from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
 from uncliff.pytorch.kernels.cpu.convolution.winograd import (
     has_enough_channels,
@@ -75,6 +76,15 @@ CANDIDATES = (
         promising=_of_layer(has_enough_channels),
         fewer_flops=True,
         risk=SPREADS_ROUNDING,
+    ),
+    native_candidate(
+        name="native-karatsuba",
+        title="native convolution with paired taps",
+        reason="the direct method does up to a third more multiplications than this layer needs",
+        operators=CONVOLUTIONS,
+        build=karatsuba_kernel,
+        promising=_of_layer(repays_its_mixing),
+        fewer_flops=True,
     ),
     native_candidate(
         name="native-convolution",

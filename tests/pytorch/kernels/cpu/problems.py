@@ -270,6 +270,29 @@ def signal_cases(seed: int, layers: int) -> Iterator[Case]:
         )[:2]
 
 
+def paired_tap_cases(seed: int, layers: int) -> Iterator[Case]:
+    """All passes of 1-D layers in half precision, with more taps than their stride."""
+    rng = random.Random(seed)
+    for _ in range(layers):
+        stride, transposed = rng.choice((1, 2, 2, 3, 5)), rng.random() < 0.25
+        taps = rng.choice((stride + 1, 2 * stride, rng.randint(stride + 1, 32)))
+        padding = rng.choice((0, (taps - 1) // 2, 0 if transposed else taps + 2))
+        yield from convolution_cases(
+            rng,
+            batch=rng.choice((1, 2, 3)),
+            channels=(rng.choice((16, 48)), rng.choice((16, 32))),
+            groups=1,
+            size=(taps + rng.choice((0, 3, rng.randint(0, 200))),),
+            kernel=(taps,),
+            dtype=rng.choice((torch.float16, torch.bfloat16)),
+            layout=rng.choice(("contiguous", "channels-last", "permuted", "sliced")),
+            transposed=transposed,
+            stride=(stride,),
+            padding=(padding,),
+            output_padding=(rng.randrange(stride) if transposed else 0,),
+        )
+
+
 def grouped_cases(seed: int, layers: int) -> Iterator[Case]:
     rng = random.Random(seed)
     for _ in range(layers):

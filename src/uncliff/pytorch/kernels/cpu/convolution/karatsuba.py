@@ -1,0 +1,66 @@
+"""Computes wide 1-D convolutions in half precision, with up to a quarter fewer multiplications.
+
+Its sums are in float32, and a result's error follows the terms of the neighbouring tap as well as its own.
+Only half precision leaves room for that.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from uncliff.operators.convolution import Convolution
+from uncliff.operators.problem import Problem
+from uncliff.pytorch.kernels.cpu.convolution.dense import plan_direct
+from uncliff.pytorch.kernels.cpu.convolution.layer import (
+    Compute,
+    Direction,
+    PassTensors,
+    convolution_kernel,
+    launch_or_redo,
+    sum_over_positions,
+)
+from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
+from uncliff.pytorch.kernels.cpu.launch import launcher
+from uncliff.pytorch.tensors import Kernel
+
+_MAX_TAPS, _MAX_WEIGHTS = 32, 1 << 23  # Mixed, the weights take 6 bytes each.
+_CHANNEL_MULTIPLE = 16  # The widest vector.
+_FEWEST_CHANNELS, _FEWEST_POSITIONS = 128, 128
+_KEPT_PLANES_BYTES = 24 << 20
+
+
+def karatsuba_kernel(problem: Problem) -> Kernel | None:
+    return convolution_kernel(problem, _plan)
+
+
+def repays_its_mixing(layer: Convolution) -> bool:
+    """Checks that each mixed input serves enough channels, and each mixed weight enough positions."""
+    positions = layer.batch * min(layer.in_size[0], layer.out_size[0])
+    return min(layer.weight.shape[:2]) >= _FEWEST_CHANNELS and positions >= _FEWEST_POSITIONS
+
+
+def _fits(each: PassTensors) -> bool:
+    layer = each.geometry
+    if (layer.dilation, layer.groups) != ((1,), 1) or each.input.dtype == "float32" or not layer.batch:
+        return False
+    whole_vectors = not any(channels % _CHANNEL_MULTIPLE for channels in each.weight.shape[:2])
+    return (
+        whole_vectors
+        and layer.stride[0] < layer.kernel[0] <= _MAX_TAPS
+        and each.weight.elements <= _MAX_WEIGHTS
+    )
+
+
+def _plan(each: PassTensors) -> Compute | None:
+    if not _fits(each):
+        return None
+    launch = launcher("karatsuba", each.encode(), CONVOLUTION_TENSORS, _KEPT_PLANES_BYTES)
+    mixed = launch_or_redo(launch, each, plan_direct)
+    if each.direction is not Direction.WEIGHT_GRADIENT:
+        return mixed
+
+    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
+        if mixed(input, weight, output, bias) and bias is not None:
+            sum_over_positions(output, out=bias)
+
+    return compute
