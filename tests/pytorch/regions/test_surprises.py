@@ -1,10 +1,12 @@
 """A script does what the trace did not see, and gets stock's results from a replayed region."""
 
+import collections
 import contextlib
 import functools
 import math
 import runpy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -377,3 +379,36 @@ def test_a_bias_changes_and_a_weight_is_frozen_before_a_second_derivative():
         return torch.autograd.grad(slope.square().sum(), (x, bias))
 
     assert replayed(lambda *operands: F.linear(*operands).tanh(), script).served == 1
+
+
+def test_a_deque_keeps_its_length():
+    recent = collections.deque(maxlen=2)
+
+    def script(model):
+        recent.clear()
+        return [model(torch.randn(4)) for _ in range(3)]
+
+    replayed(lambda x: recent.append(x * 2) or recent[0] + 1, script)
+
+
+def test_numpys_numbers_are_constants_that_may_change():
+    scales = [np.sqrt(2)]
+
+    def script(model):
+        scales[0] = np.sqrt(2)
+        first = model(torch.randn(2, 8))
+        scales[0] *= 2
+        return first, model(torch.randn(2, 8)), model(torch.randn(2, 6)), model(torch.randn(2, 4))
+
+    assert replayed(lambda x: scales[0] * x / np.sqrt(x.size(-1)), script).served == 4
+
+
+def test_a_layers_class_is_given_another_forward(monkeypatch):
+    def script(model):
+        first = model(torch.randn(4))
+        with monkeypatch.context() as patches:
+            patches.setattr(nn.Tanh, "forward", lambda _, x: x * 3)
+            return first, model(torch.randn(4))
+
+    runner = replayed(nn.Tanh(), script)
+    assert (runner.traces, runner.served) == (2, 2)

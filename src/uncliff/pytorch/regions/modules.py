@@ -21,6 +21,7 @@ from uncliff.errors import raise_if_interruption, tolerate
 from uncliff.model.plan import Region
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
 from uncliff.pytorch.regions.calls import CallKind, has_inner_hooks, is_watched, kind_of_call
+from uncliff.pytorch.regions.python_values import STOCK_FORWARDS
 from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.strategy import STRATEGIES, Build, Strategy
 from uncliff.pytorch.regions.tracing import Forward
@@ -189,6 +190,7 @@ def _hook_for(owner: type, stock: types.FunctionType) -> Forward:
         never_compiled(forward).__code__, stock.__globals__, closure=forward.__closure__
     )
     functools.update_wrapper(hook, stock).__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    STOCK_FORWARDS[hook] = stock
     return hook
 
 

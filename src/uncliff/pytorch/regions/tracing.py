@@ -30,7 +30,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from uncliff.errors import raise_if_interruption
-from uncliff.pytorch.regions import positions
+from uncliff.pytorch.regions import positions, python_values
 from uncliff.pytorch.regions.lowering import decline_nested_tensors, lower
 from uncliff.pytorch.regions.reference import Reference, restore, with_stocks_layouts
 from uncliff.pytorch.regions.strategy import Declined, Strategy
@@ -164,7 +164,7 @@ class Tracer:
                 _within(_DYNAMO_SHARE * most_seconds),
                 _own_globals(),
                 _logging_once(),
-                _without_cached_tensors(),
+                python_values.read_as_stock_does(),
             ):
                 output, graph = _capture(code, scope, frame)
             self._has_traced = True
@@ -176,6 +176,7 @@ class Tracer:
             with tracing(graph.context):
                 compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
             check, freed = _guards(code, output)
+        check = python_values.with_same_forwards(check, module)
         if reference.is_plain:
             compiled = with_stocks_layouts(compiled, reference, graph.example_inputs)
         scope = _with_quick_sizes(scope) | {graph.name: _failing_cleanly(compiled, reference)}
@@ -292,30 +293,6 @@ def _logging_once() -> Iterator[None]:
         return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))
 
     with mock.patch.object(misc.LoggingLoggerVariable, "call_method", call_method):
-        yield
-
-
-@contextlib.contextmanager
-def _without_cached_tensors() -> Iterator[None]:
-    """Declines a function that computes tensors under `functools.cache`.
-
-    Dynamo looks past the cache, so each call would draw anew, or miss what was written to the kept tensor.
-    """
-    from torch._dynamo.variables.functions import WrapperUserFunctionVariable as Wrapper
-
-    thread, stock = threading.get_ident(), Wrapper.call_function
-
-    def checked(wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != thread or not hasattr(wrapper.wrapper_obj, "cache_info"):
-            return stock(wrapper, tx, args, kwargs)
-        before = len(tx.output.graph.nodes)
-        result = stock(wrapper, tx, args, kwargs)
-        added = itertools.islice(reversed(tx.output.graph.nodes), len(tx.output.graph.nodes) - before)
-        if any(isinstance(each.meta.get("example_value"), torch.Tensor) for each in added):
-            raise Declined(f"it takes tensors from the cache of {wrapper.wrapper_obj.__name__}")
-        return result
-
-    with mock.patch.object(Wrapper, "call_function", checked):
         yield
 
 
