@@ -102,6 +102,28 @@ def test_separate_branches_take_a_backward_pass_each():
     both_ways(ActorCritic, script)
 
 
+class TwoHeads(ActorCritic):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(8, 8)
+
+    def forward(self, x):
+        features = self.body(x).relu_()
+        return self.actor(features[:2]).tanh(), self.critic(features).tanh()
+
+
+def test_one_head_is_updated_before_the_other_takes_its_backward_pass():
+    def script():
+        model = TwoHeads()
+        policy, value = model(torch.randn(4, 8))
+        policy.sum().backward(retain_graph=True)
+        torch.optim.SGD(model.actor.parameters(), 0.1).step()
+        value.sum().backward()
+        return gradients(model)
+
+    both_ways(TwoHeads, script)
+
+
 def test_a_language_model_with_labels_and_a_cache_trains_with_the_fused_loss():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=16, n_layer=1, n_head=2)

@@ -7,12 +7,13 @@ handed out beside it, and a backward pass through one branch would free what ano
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -115,17 +116,24 @@ def cut(module: GraphModule, example_inputs: Sequence[Any]) -> Pieces | None:
 
 
 def _runs(graph: Graph) -> Iterator[list[Node]]:
-    """Ends a run before a result of it that is handed out is used, and before another branch goes on."""
+    """Ends a run before a result of it that is handed out is used, before another branch goes on, and before
+    a weight that serves other results: a script may update one head, and then go back through another."""
     handed_out = {_identity(node) for node in _outputs(graph) if _has_history(node)}
-    branches = _branches(graph)
-    run, made, branch = list[Node](), set[int](), None
+    branches, served = _branches(graph), _results_served(graph)
+    run, made, branch, results = list[Node](), set[int](), None, None
     for node in (each for each in graph.nodes if each.op.startswith("call")):
         if _passes_gradients(node):
             used = {_identity(each) for each in node.all_input_nodes} - {_identity(node)}
             if used & made or branches.get(node, branch) is not (branch or branches.get(node)):
                 yield run
-                run, made, branch = [], set(), None
-            branch = branches.get(node, branch)
+                run, made, branch, results = [], set(), None, None
+            elif results and served.get(node, results) != results:
+                # The views that it reads go with it, or the run's results would share memory.
+                end = len(run) - sum(1 for _ in itertools.takewhile(_is_view, reversed(run)))
+                if any(map(_has_history, run[:end])):
+                    yield run[:end]
+                    run, made = run[end:], made & set(map(_identity, run[end:]))
+            branch, results = branches.get(node, branch), served.get(node, results)
         if _identity(node) in handed_out and _identity(node) not in map(_identity, node.all_input_nodes):
             made.add(_identity(node))
         run.append(node)
@@ -142,6 +150,23 @@ def _branches(graph: Graph) -> dict[Node, Node]:
                 branches[node] = result
                 waiting += (*node.all_input_nodes, *node.users)
     return branches
+
+
+def _results_served(graph: Graph) -> dict[Node, set[int]]:
+    """Gives, for each node that reads a trained weight, the results whose gradients reach it."""
+    reached = {node: {_identity(node)} for node in _outputs(graph) if _has_history(node)}
+    for node in filter(_passes_gradients, reversed(graph.nodes)):
+        reached[node] = reached.get(node, set()).union(*(reached.get(user, ()) for user in node.users))
+    inputs = ((node, _value(node)) for node in graph.find_nodes(op="placeholder"))
+    weights = (node for node, value in inputs if isinstance(value, nn.Parameter) and value.requires_grad)
+    return {user: reached[user] for node in weights for user in node.users if reached.get(user)}
+
+
+def _is_view(node: Node) -> bool:
+    made, given = _value(node), [*map(_value, node.all_input_nodes[:1])]
+    if not (given and isinstance(made, Tensor) and isinstance(given[0], Tensor)):
+        return False
+    return made is not given[0] and torch._C._is_alias_of(made, given[0])  # type: ignore[attr-defined,no-any-return]
 
 
 def _outputs(graph: Graph) -> list[Node]:
