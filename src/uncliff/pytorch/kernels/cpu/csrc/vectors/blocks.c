@@ -2,6 +2,8 @@
 #include "vectors/blocks.h"
 
 #define MIN_VECTOR_RUN 3
+#define COLUMNS_AHEAD 32
+#define MOST_FETCHED_BYTES 256
 
 INLINE i64 vector_run(const Step *steps, i64 at, i64 count) {
     return lesser(lesser(steps[at].run, count - at), LANES);
@@ -74,8 +76,19 @@ INLINE void gather_rows(float *to, i64 stride, Block block, const i64 dtype) {
     else gather_contiguous(to, stride, block, dtype);
 }
 
+/* A transposition touches a few lines of many distant columns, which no processor foresees. */
+INLINE void fetch_columns(Block block, i64 first, const i64 dtype) {
+    const i64 bytes = lesser(lesser(block.rows->run, block.row_count) * item_bytes(dtype), MOST_FETCHED_BYTES);
+    for (i64 c = first; bytes >= CACHE_LINE / 2 && c < lesser(first + LANES, block.column_count); c++) {
+        const char *start = element(block.base, dtype, block.rows->offset + block.columns[c].offset);
+        for (i64 byte = 0; byte < bytes; byte += CACHE_LINE) PREFETCH_NEAR(start + byte);
+        PREFETCH_NEAR(start + bytes - 1);
+    }
+}
+
 INLINE void gather_transposing(float *to, i64 stride, Block block, const i64 dtype) {
     for (i64 c = 0; c < block.column_count; c += LANES) {
+        fetch_columns(block, c + COLUMNS_AHEAD, dtype);
         const i64 columns = block.column_count - c;
         for (i64 r = 0, run; r < block.row_count; r += run) {
             Vector v[LANES];
@@ -143,8 +156,9 @@ INLINE void scatter_rows(Block block, const float *from, i64 stride, const i64 d
     for (i64 r = 0; r < block.row_count; r++, from += stride) {
         char *row = element(block.base, dtype, block.rows[r].offset);
         i64 c = 0;
-        for (; contiguous && c + LANES <= count; c += LANES)
-            store_as(element(row, dtype, block.columns[0].offset + c), dtype, load(from + c));
+        for (char *start = element(row, dtype, block.columns[0].offset); contiguous && c + LANES <= count;
+             c += LANES)
+            store_as(element(start, dtype, c), dtype, load(from + c));
         for (i64 run; c < count; c += run) {
             run = vector_run(block.columns, c, count);
             Vector v = c + LANES <= count ? load(from + c) : load_first(from + c, FLOAT32, run);
@@ -155,6 +169,7 @@ INLINE void scatter_rows(Block block, const float *from, i64 stride, const i64 d
 
 INLINE void scatter_transposing(Block block, const float *from, i64 stride, const i64 dtype) {
     for (i64 c = 0; c < block.column_count; c += LANES) {
+        fetch_columns(block, c + COLUMNS_AHEAD, dtype);
         const i64 columns = block.column_count - c;
         for (i64 r = 0, run; r < block.row_count; r += run) {
             Vector v[LANES];
