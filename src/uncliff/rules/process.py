@@ -154,7 +154,8 @@ SLOW_OPTIMIZER = Rule(
     code="slow-optimizer",
     explanation="The optimizer's update passes over each parameter many times, or launches a kernel for each. "
     "PyTorch has other forms of the same update, and one of them measured faster in the script.",
-    applies_to="Adam, AdamW and SGD of PyTorch, on float32 parameters, and `clip_grad_norm_`.",
+    applies_to="Adam, AdamW and SGD of PyTorch, on float32 parameters, and `clip_grad_norm_`. "
+    "On a CPU, also Adam and AdamW in half precision.",
     fix="`uncliff run SCRIPT` puts it in the plan. `fused=True` or `foreach=` chooses a form in the script.",
     sources=(f"{GITHUB}/pytorch/pytorch/blob/main/docs/source/optim.md",),
 )

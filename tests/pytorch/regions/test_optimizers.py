@@ -11,6 +11,7 @@ from torch import nn
 from tests.examples import MACHINE
 from uncliff.inprocess.events import Updated
 from uncliff.model.plan import Plan, Region
+from uncliff.pytorch.kernels.cpu import library
 from uncliff.pytorch.regions import optimizers
 from uncliff.pytorch.regions.optimizers import apply_optimizer_regions
 from uncliff.run.proof.pytorch_experiments import optimizer_trials
@@ -80,6 +81,39 @@ def test_an_update_that_would_differ_stays_on_stock(kind):
     optimizer = torch.optim.SGD([parameter], rate, **nesterov)
     with planned("fused"):
         assert fused_calls(lambda: (optimizer.step(), optimizer.step())) == 0
+
+
+@pytest.mark.skipif(bool(library.unavailable_reason()), reason="the native kernels are not built")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda parameters: torch.optim.Adam(parameters, 1e-2),  # In float16 it divides by zero.
+        lambda parameters: torch.optim.Adam(parameters, 1e-2, (0.3, 0.9), 1e-3, weight_decay=0.1),
+        lambda parameters: torch.optim.AdamW(parameters, 1e-1, eps=1e-4, weight_decay=0.5),
+    ],
+)
+def test_adam_in_half_precision_rounds_as_the_loop_does(make, dtype):
+    def trained():
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(torch.randn(size).to(dtype)) for size in ((129, 70), (3,), (0,))]
+        optimizer = make(parameters)
+        for _ in range(4):
+            for each in parameters:
+                each.grad = (torch.randn(each.shape) * 10 ** (-4 * torch.rand(each.shape))).to(dtype)
+            with torch.profiler.profile() as profiler:
+                optimizer.step()
+        state = [each for parameter in parameters for each in optimizer.state[parameter].values()]
+        looped = any(each.key == "aten::addcdiv_" for each in profiler.key_averages())
+        return torch.cat([each.detach().flatten().float() for each in (*parameters, *state)]), looped
+
+    expected, _ = trained()
+    with planned("fused"):
+        actual, looped = trained()
+    assert not looped
+    # Whether a compiler fuses a multiplication with an addition moves a rare last bit.
+    assert actual.isclose(expected, 0, 0, equal_nan=True).float().mean() > 0.999
+    torch.testing.assert_close(actual, expected, rtol=2e-2, atol=1e-3, equal_nan=True)
 
 
 def test_a_graph_that_is_used_after_an_update_still_raises():

@@ -1,5 +1,7 @@
 """Runs an optimizer's update in another of PyTorch's own forms: a loop, `foreach` or fused.
 
+On a CPU, the fused form of Adam in half precision is our own kernel, which rounds as the loop does.
+
 The swap is below the optimizer object, in the function that its `step` calls with lists of tensors.
 So its `param_groups`, its state and its hooks stay as they are, and a checkpoint resumes without uncliff.
 """
@@ -21,6 +23,8 @@ from uncliff.model.plan import LEAST_OPTIMIZER_SPEEDUP, OptimizerForm, Region
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.adam import adam_update
 from uncliff.pytorch.regions.clipping import Chooser, Update, swap_clipping
 from uncliff.pytorch.tensors import kind_of_tensor
 
@@ -32,6 +36,7 @@ _FUNCTIONS: dict[OptimizerForm, str] = {
 }
 # With any of these, the forms differ in more than rounding: Nesterov's `foreach` writes to the gradients.
 _DECLINED_OPTIONS = ("capturable", "differentiable", "has_sparse_grad", "has_complex", "nesterov")
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _AUTO_TURNS = 3
 
 _choosers: list[Chooser] = []
@@ -151,14 +156,19 @@ def _can_swap(rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> boo
         return False
     if not lists or not all(isinstance(each, list) for each in lists) or not (parameters := lists[0]):
         return False
-    device = parameters[0].device
-    if torch._C._len_torch_dispatch_stack() or is_capturing() or not _has_fused_kernel(rule, device.type):
+    dtype, device = parameters[0].dtype, parameters[0].device
+    if dtype in _HALF_DTYPES:
+        has_kernel = rule != "sgd" and device.type == "cpu" and library.unavailable_reason() is None
+        has_kernel = has_kernel and not options["amsgrad"] and not options["maximize"]
+    else:
+        has_kernel = dtype == torch.float32 and _has_fused_kernel(rule, device.type)
+    if torch._C._len_torch_dispatch_stack() or is_capturing() or not has_kernel:
         return False
     alike = lists[: 2 + bool(options["momentum"])] if rule == "sgd" else lists[:-1]
     return len(set(map(id, parameters))) == len(parameters) and all(
         each is not None
         and kind_of_tensor(each) is None
-        and (each.dtype, each.device) == (torch.float32, device)
+        and (each.dtype, each.device) == (dtype, device)
         and (each.shape, each.stride()) == (parameter.shape, parameter.stride())
         and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))
         for tensors in alike
@@ -177,6 +187,8 @@ def _has_fused_kernel(rule: str, device_type: str) -> bool:
 def _fuse(fused: Callable[..., None], rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> None:
     if rule == "sgd":
         fused(*lists, **options)
+    elif lists[0][0].dtype in _HALF_DTYPES:
+        _update_in_half_precision(rule, lists, options)
     else:
         # The kernel wants its counts of steps in float32 on the device. The optimizer's stay where they are.
         *tensors, steps = lists
@@ -184,3 +196,23 @@ def _fuse(fused: Callable[..., None], rule: str, lists: tuple[Any, ...], options
         torch._foreach_add_(steps, 1)
     for parameter in lists[0]:  # Or autograd would not notice a graph that is used after the update.
         torch.autograd.graph.increment_version(parameter)
+
+
+def _update_in_half_precision(rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> None:
+    parameters, gradients, means, squares, _, steps = lists
+    lr, weight_decay = options["lr"], options["weight_decay"]
+    decoupled = options.get("decoupled_weight_decay", rule == "adamw")
+    torch._foreach_add_(steps, 1)
+    for parameter, gradient, mean, square, step in zip(
+        parameters, gradients, means, squares, steps, strict=True
+    ):
+        adam_update(
+            parameter,
+            gradient.add(parameter, alpha=weight_decay) if weight_decay and not decoupled else gradient,
+            (mean, square),
+            step=step.item(),
+            lr=lr,
+            betas=(options["beta1"], options["beta2"]),
+            eps=options["eps"],
+            decay=1 - lr * weight_decay if decoupled else 1,
+        )

@@ -3,16 +3,10 @@
 
 #include "rows/gelu.h"
 #include "threads.h"
+#include "vectors/rounding.h"
 #include "vectors/sigmoids.h"
 
 #define RUN_FLOATS 256
-
-INLINE Vector rounded(Vector v, const i64 dtype) {
-    float narrow[LANES];
-    if (dtype == FLOAT32) return v;
-    store_as(narrow, dtype, v);
-    return load_as(narrow, dtype);
-}
 
 INLINE Vector up_to_six(Vector x) { return minimum(broadcast(6), maximum(broadcast(0), x)); }
 

@@ -3,6 +3,7 @@
 
 #include "axis/logarithm.h"
 #include "rows/gelu.h"
+#include "vectors/rounding.h"
 
 #define ROUNDER 12582912.0f /* Adding it rounds to a whole number, which is then in the low bits. */
 
@@ -13,18 +14,12 @@ INLINE Vector smaller_or_nan(Vector a, Vector b) { return choose(is_nan(a), a, m
 INLINE Mask is_within(Vector x, float bound) { return is_greater(broadcast(bound), absolute(x)); }
 INLINE bool in_every_lane(Mask mask) { return mask_bits(mask) == (1u << LANES) - 1; }
 
-INLINE Vector rounded_to(Vector x, const i64 dtype) {
-    uint16_t halves[LANES];
-    store_as(halves, dtype, x);
-    return load_as(halves, dtype);
-}
-
 INLINE Vector rounded_to_bfloat16(Vector x) {
 #if defined(__GNUC__) || defined(__clang__)
     typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
     return choose(is_nan(x), x, (Vector)(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) & 0xffff0000));
 #else
-    return rounded_to(x, BFLOAT16);
+    return rounded(x, BFLOAT16);
 #endif
 }
 

@@ -105,7 +105,7 @@ OUTLINE void compute(i64 operation, Value to, Value a, Value b, Value c, i64 row
     case ERF: EACH_VECTOR(error_function(x));
     case NORMAL: EACH_VECTOR(normal_distribution(x).value);
     case GELU_SLOPE: EACH_VECTOR(gelu_slope(x));
-    case TO_FLOAT16: EACH_VECTOR(rounded_to(x, FLOAT16));
+    case TO_FLOAT16: EACH_VECTOR(rounded(x, FLOAT16));
     case TO_BFLOAT16: EACH_VECTOR(rounded_to_bfloat16(x));
     }
 }
