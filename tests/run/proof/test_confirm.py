@@ -253,3 +253,21 @@ def test_memory_that_grows_only_in_later_rounds_costs_a_setting_and_not_the_plan
     peaks = itertools.chain([1100], itertools.repeat(1400))
     found = confirm(lambda plan: run(0.95, peak=next(peaks) if plan.settings.keep_freed_memory else 1000))
     assert (found.objection, found.plan.settings, found.plan.entries) == (None, Settings(), PLAN.entries)
+
+
+@pytest.mark.parametrize(("seconds_left", "is_changed"), [(2.0, False), (2.0, True), (60.0, False)])
+def test_short_of_time_the_checks_start_up_beside_the_race_of_regions(seconds_left, is_changed, monkeypatch):
+    alone = []
+
+    def made_up(mode, plan):
+        events = [Checked(0, True, 1e-7)] * (mode == "check")
+        return steps_of([0.5 if plan else 1.0] * 6, [1.0] * 6, "output", kind="generate", events=events)
+
+    script = InTurns(monkeypatch, lambda mode, plan: alone.append(mode) or made_up(mode, plan))
+    monkeypatch.setattr(confirm_module, "run_in_sequence", lambda _, __, *both: [made_up(*it) for it in both])
+    confirmer = Confirmer(script, made_up("profile", None), lambda: seconds_left, lambda _: None)
+    plan = Plan(machine=MACHINE, entries=[entry()])
+    confirmer.repeat_and_check("Racing regions", "regions", plan, plan)
+    found = confirmer.confirm(PLAN if is_changed else plan)
+    assert found.proof.agreement.by_call
+    assert ("regions" in alone, "check" in alone) == (seconds_left > 2, seconds_left > 2 or is_changed)

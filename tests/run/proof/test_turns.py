@@ -6,7 +6,7 @@ import sys
 from uncliff.inprocess.events import Limit
 from uncliff.model.machine import Machine
 from uncliff.model.plan import Plan
-from uncliff.run.proof.turns import run_in_turns
+from uncliff.run.proof.turns import run_in_sequence, run_in_turns
 from uncliff.run.recording.runner import ScriptRunner
 from uncliff.run.recording.script import Script
 
@@ -42,6 +42,12 @@ def test_the_arms_alternate_and_never_work_at_once(write, tmp_path):
     assert len(set(pids[::4])) == 2  # Each of them leads.
     assert [each.digests for each in stock.steps] == [each.digests for each in planned.steps]
     assert len(stock.steps) == 4
+
+    log.write_text("")
+    timed, checked = run_in_sequence(runner, first, ("time", None), ("check", plan))
+    pids = [line.split()[0] for line in log.read_text().splitlines()]
+    assert pids == [pids[0]] * 8 + [pids[-1]] * 8 and pids[0] != pids[-1]
+    assert len(timed.steps) == len(checked.steps) == 4
 
 
 def test_a_frozen_process_is_resumed_if_uncliff_is_killed():

@@ -35,7 +35,13 @@ from uncliff.run.proof.agreement import (
     why_not_compared,
 )
 from uncliff.run.proof.memory import RunnersUp
-from uncliff.run.proof.turns import TURN_SECONDS, can_take_turns, run_in_turns, steps_in_a_sample
+from uncliff.run.proof.turns import (
+    TURN_SECONDS,
+    can_take_turns,
+    run_in_sequence,
+    run_in_turns,
+    steps_in_a_sample,
+)
 from uncliff.run.recording.recording import Recording, Step
 from uncliff.run.recording.runner import ScriptRunner, repeat_seconds
 
@@ -46,6 +52,7 @@ _LIKELY_GAIN = 1.05  # Worth keeping for a longer proof.
 # Past both, the captured run stands in for stock: its timers cost next to nothing of such steps.
 _SLOW_STEP_SECONDS, _HUGE_GAIN = 10.0, 3.0
 _FEW_SAMPLES, _LEAST_NOISE = 3, 0.08
+_RUNS_WITH_A_TRIAL = 4  # With time for so many, a trial of the winners may yet change the plan.
 _UNSEEDED = "The script is unseeded, so uncliff gave every run the same random seed."
 
 _Pair = tuple[Recording, Recording]  # Stock's, and the plan's.
@@ -111,6 +118,7 @@ class Confirmer:
         self._notes: list[str] = []
         self._in_turns = False
         self.region_checks: list[RegionChecked] = []  # From their race, which spares tracing them again.
+        self._checked_ahead: tuple[Plan, Recording] | None = None
 
     @property
     def has_mixed_ranks(self) -> bool:
@@ -127,6 +135,29 @@ class Confirmer:
             arm = "with the plan" if plan else "again without a plan"
             raise RepeatFailed(f"Run {arm}, the script {ending}.", blames_plan=plan is not None)
         return run
+
+    def repeat_and_check(self, label: str, mode: Mode, plan: Plan, checked: Plan) -> Recording:
+        """Is `repeat`. If time is short and the proof is sure to check the calls of `checked`, that run starts up
+        beside this one."""
+        first = self.first
+        is_wanted = checked.entries and _has_partial_digests(first, _digests(first))
+        if (
+            is_wanted
+            and not self.can_afford(_RUNS_WITH_A_TRIAL)
+            and can_take_turns(self._runner, first, plan)
+        ):
+            self._announce(label)
+            runs = run_in_sequence(self._runner, first, (mode, plan), ("check", checked))
+            if runs and not any(self._bad_ending(run, mode, plan) for run in runs):
+                self._checked_ahead = checked, runs[1]
+                return runs[0]
+        return self.repeat(label, mode, plan)
+
+    def _check_calls(self, plan: Plan) -> Recording:
+        if self._checked_ahead and self._checked_ahead[0] == plan:
+            self._note_warnings(self._checked_ahead[1])
+            return self._checked_ahead[1]
+        return self.repeat("Checking each call on the script's own inputs", "check", plan)
 
     def _note_warnings(self, run: Recording) -> None:
         self._notes += [f"With the plan: {text}" for text in run.state.warnings]
@@ -256,15 +287,13 @@ class Confirmer:
         # The first run alone cannot show that the script does not repeat itself.
         if agreement.status == "differ" and stock is first:
             agreement = judged(self._stock())
-        # Digests miss all but the first tokens of a generation, and the gradients of a lone step.
-        generates = first.kind == "generate" or not all(theirs)
-        partial = len(first.steps) == 1 if has_losses(theirs) else generates
+        partial = _has_partial_digests(first, theirs)
         if not can_check or why_not_compared(agreement) or not (partial or needs_call_checks(agreement)):
             return agreement, []
         planned_calls = {(each.call, each.strategy) for each in plan.module_regions}
         regions = [each for each in self.region_checks if (each.call, each.strategy) in planned_calls]
         unchecked = replace(plan, regions=plan.optimizer_regions) if regions else plan
-        run = self.repeat("Checking each call on the script's own inputs", "check", unchecked)
+        run = self._check_calls(unchecked)
         calls = run.events(Checked)
         if faults := [(plan.entries[call.entry], call) for call in calls if not call.passed]:
             return replace(agreement, status="differ"), faults
@@ -322,6 +351,11 @@ class Confirmer:
             packed_weight_bytes=pairs[0][1].packed_weight_bytes,
             in_turns=self._in_turns,
         )
+
+
+def _has_partial_digests(first: Recording, digests: StepDigests) -> bool:
+    """Tells where digests miss something: the later tokens of a generation, or the gradients of a lone step."""
+    return len(first.steps) == 1 if has_losses(digests) else first.kind == "generate" or not all(digests)
 
 
 def _peaks(pairs: list[_Pair]) -> tuple[int, int]:

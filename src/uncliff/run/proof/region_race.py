@@ -70,7 +70,8 @@ def try_regions(evidence: Evidence, confirmer: Confirmer) -> None:
         return
     plan, rivals = evidence.plan, rivals_for(chosen, strategies, _compiling_seconds(chosen))
     try:
-        run = confirmer.repeat("Racing regions", "regions", replace(plan, regions=[*plan.regions, *rivals]))
+        raced = replace(plan, regions=[*plan.regions, *rivals])
+        run = confirmer.repeat_and_check("Racing regions", "regions", raced, plan)
     except RepeatFailed as failure:
         evidence.notes.append(f"Regions were left out. {failure}")
         return

@@ -18,13 +18,15 @@ import psutil
 from msgspec.structs import replace
 
 from uncliff.frameworks import PYTORCH, framework_of
-from uncliff.inprocess.events import Job
+from uncliff.inprocess.events import Job, Mode
 from uncliff.inprocess.turns import POLL_SECONDS, Position, Turn, mailboxes
 from uncliff.model.plan import Plan
 from uncliff.process.processes import child_process, frozen, process_tree
 from uncliff.run.recording.recording import Recording
 from uncliff.run.recording.runner import RunResult, ScriptRunner, repeat_seconds, repeating_job
 from uncliff.run.recording.script_run import ScriptRun
+
+Repeat = tuple[Mode, Plan | None]
 
 TURN_SECONDS = 0.1  # Shorter than a neighbour's burst, and far longer than caches take to refill.
 _MEMORY_MARGIN = 2.5  # Of the script's peak, for two processes.
@@ -64,34 +66,48 @@ def steps_in_a_sample(first: Recording) -> int:
 
 def run_in_turns(runner: ScriptRunner, first: Recording, plan: Plan) -> tuple[Recording, Recording] | None:
     """Repeats the first run's steps on stock and with the plan. Gives None if the two cannot share."""
-    seconds = repeat_seconds(first, plan)
+    stride = steps_in_a_sample(first) * first.marks_of_last_step()
+    return _run_both(runner, first, ("time", None), ("time", plan), lambda arms: _alternate(arms, stride))
+
+
+def run_in_sequence(
+    runner: ScriptRunner, first: Recording, earlier: Repeat, later: Repeat
+) -> tuple[Recording, Recording] | None:
+    """Starts two repeats up together, and lets each make its steps alone. Gives None if the two cannot share."""
+    return _run_both(runner, first, earlier, later, _finish)
+
+
+def _run_both(
+    runner: ScriptRunner, first: Recording, one: Repeat, other: Repeat, lead: Callable[[list[_Arm]], None]
+) -> tuple[Recording, Recording] | None:
+    seconds = max(repeat_seconds(first, plan) for _, plan in (one, other))
     results: list[RunResult] = []
 
-    def job(plan: Plan | None) -> Job:
-        alone = repeating_job(first, "time", plan, runner.seed)
+    def job(mode: Mode, plan: Plan | None) -> Job:
+        alone = repeating_job(first, mode, plan, runner.seed)
         return replace(alone, limit=replace(alone.limit, seconds=2 * seconds), takes_turns=True)
 
-    def beside(stock: ScriptRun) -> None:
-        def oversee(planned: ScriptRun) -> None:
+    def beside(outer: ScriptRun) -> None:
+        def oversee(inner: ScriptRun) -> None:
             with _thawed_if_killed() as enrol, contextlib.ExitStack() as undo:
-                arms = [_Arm(run, seconds, enrol, undo) for run in (stock, planned)]
-                _alternate(arms, steps_in_a_sample(first) * first.marks_of_last_step())
+                arms = [_Arm(run, seconds, enrol, undo) for run in (outer, inner)]
+                for arm in arms:  # They start up together, which is not timed.
+                    arm.wait()
+                lead(arms)
 
-        results.append(runner.run(job(plan), shown=False, oversee=oversee))
+        results.append(runner.run(job(*other), shown=False, oversee=oversee))
 
     try:
-        results.append(runner.run(job(None), shown=False, oversee=beside))
+        results.append(runner.run(job(*one), shown=False, oversee=beside))
     except _CannotShare:
         return None
-    planned, stock = (result.recording(first.kind) for result in results)
-    runner.step_seconds += sum(stock.step_seconds) + sum(planned.step_seconds)
-    return stock, planned
+    of_other, of_one = (result.recording(first.kind) for result in results)
+    runner.step_seconds += sum(of_one.step_seconds) + sum(of_other.step_seconds)
+    return of_one, of_other
 
 
 def _alternate(arms: list[_Arm], stride: int) -> None:
     """Has one arm work for a turn, or to the end of a sample, and the other catch up with it."""
-    for arm in arms:  # They start up together, which is not timed.
-        arm.wait()
     for number in itertools.count():
         # The Thue-Morse sequence, which no rhythm of the script or the machine falls in step with.
         leader, follower = arms[:: -1 if number.bit_count() % 2 else 1]
@@ -99,6 +115,10 @@ def _alternate(arms: list[_Arm], stride: int) -> None:
             break
         leader.take(Turn(((leader.position[0] // stride + 1) * stride, 0), TURN_SECONDS))
         follower.take(Turn(leader.position) if leader.position else _TO_THE_END)
+    _finish(arms)
+
+
+def _finish(arms: list[_Arm]) -> None:
     for arm in arms:
         arm.take(_TO_THE_END)
 
