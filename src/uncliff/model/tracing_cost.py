@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from uncliff.model.plan import MOST_MEMORY_GROWTH
 
-IMPORT_SECONDS = 2.0  # Of the tracer, once in a process.
-TRACER_BYTES = 130 * 2**20  # To import it and trace once.
+IMPORT_SECONDS = 1.6  # Of the tracer, once in a process.
+TRACER_BYTES = 100 * 2**20  # To import it and trace once.
 OPERATORS_A_MODULE = 5  # For a call whose operators were not counted.
 DYNAMIC_FACTOR = 1.8  # On the time, where sizes are symbolic.
 

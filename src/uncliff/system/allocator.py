@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import sys
 from contextlib import ExitStack
+from pathlib import Path
+
+from uncliff.errors import tolerate
 
 ALWAYS_FRESH_BYTES = 32 * 2**20  # From here glibc maps new pages for every tensor, unless told not to.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MADV_HUGEPAGE = 14
+_MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
 _HUGE_PAGE_BYTES = 2 * 2**20
 # Any mallopt call stops glibc adjusting its thresholds. These are the values that it works up to.
 _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: ALWAYS_FRESH_BYTES, _M_TRIM_THRESHOLD: 64 * 2**20}
@@ -53,6 +57,20 @@ def prefer_huge_pages(address: int, size_bytes: int) -> None:
 def release_freed_memory() -> None:
     if library := _glibc():
         library.malloc_trim(0)
+
+
+def release_library_pages(path: str | None) -> None:
+    """Lets go of a loaded library's pages that are only copies of its file. Any that it needs again come back."""
+    if not (library := _glibc()) or not path:
+        return
+    with tolerate(OSError):
+        name = re.escape(bytes(Path(path).resolve()))
+        read_only = rb"^(\w+)-(\w+) r-[-x]p .* " + name + rb"\n((?:[A-Z].*\n)+)"
+        for first, last, facts in re.findall(read_only, Path("/proc/self/smaps").read_bytes(), re.MULTILINE):
+            # A page that was written to would lose its changes.
+            if re.findall(rb"\n(?:Anonymous|Swap): +(\d+)", facts) == [b"0", b"0"]:
+                start, end = int(first, 16), int(last, 16)
+                library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_DONTNEED)
 
 
 def return_memory(undo: ExitStack) -> None:

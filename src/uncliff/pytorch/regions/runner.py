@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 from collections import Counter
@@ -84,6 +85,8 @@ class Runner:
             self.note_failure(error)
             return None
         finally:
+            if gc.isenabled():
+                gc.collect(1)  # What the trace has left.
             _tracing.release()
             self.seconds_tracing += (seconds := time.perf_counter() - started)
             self._on_traced(seconds)

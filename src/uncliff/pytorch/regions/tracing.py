@@ -21,7 +21,6 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -31,12 +30,14 @@ from torch.fx import GraphModule
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions, python_values
+from uncliff.pytorch.regions.guards import Frame as Frame
+from uncliff.pytorch.regions.guards import build_guards
+from uncliff.pytorch.regions.loading import load_tracer
 from uncliff.pytorch.regions.lowering import decline_nested_tensors, lower
 from uncliff.pytorch.regions.reference import Reference, restore, with_stocks_layouts
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 
 Forward = Callable[..., Any]
-Frame = dict[str, Any]
 _DYNAMO_SHARE = 0.5  # Of the time of a trace. AOTAutograd takes the rest.
 _numbers = itertools.count()
 # Results depend on these, so a release that lacks one gets no trace.
@@ -53,6 +54,7 @@ _OTHER_SETTINGS = {
     "force_nn_module_property_static_shapes": False,
     "specialize_float": True,
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # Or Python would check it.
     "record_runtime_overhead": False,
     "suppress_errors": False,
     "reorderable_logging_functions": set(),
@@ -150,8 +152,6 @@ class Tracer:
         self, forward: Forward, module: nn.Module, args: Any, kwargs: Any, most_seconds: float
     ) -> Trace:
         """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
-        if hidden := _hidden_standard_modules():
-            raise Declined(f"the tracer might import the script's own {min(hidden)}.py in place of Python's")
         with _isolated(self._symbolic, has_symbols=bool(self._symbolic) or self._has_traced):
             from torch._guards import tracing
 
@@ -175,17 +175,18 @@ class Tracer:
             decline_nested_tensors(graph.module, module)
             with tracing(graph.context):
                 compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
-            check, freed = _guards(code, output)
+            check, freed = build_guards(code, output.tracer_output.output_graph)
         check = python_values.with_same_forwards(check, module)
         if reference.is_plain:
             compiled = with_stocks_layouts(compiled, reference, graph.example_inputs)
         scope = _with_quick_sizes(scope) | {graph.name: _failing_cleanly(compiled, reference)}
         function = types.FunctionType(output.bytecode, scope)
         made = Trace(forward, check, function, graph.name, compiled, reference, lookups, freed)
-        if bound := made.bind(module, args, kwargs):
-            made.graph_inputs(
-                bound
-            )  # Raises, while stock can take the call, if the function is not as we expect.
+        if not (bound := made.bind(module, args, kwargs)):
+            raise Declined("its guards fail on the call that was traced")
+        made.graph_inputs(
+            bound
+        )  # Raises, while stock can take the call, if the function is not as we expect.
         return made
 
 
@@ -215,27 +216,6 @@ def _capture(code: types.CodeType, scope: dict[str, Any], frame: Frame) -> tuple
             code, scope, frame, vars(builtins), (), compiler_fn=keep, one_graph=True, restart_reasons=set()
         )
     return output, graphs.pop() if graphs else None
-
-
-def _guards(code: types.CodeType, output: Any) -> tuple[Callable[[Frame], bool], list[str]]:
-    """Builds the check of a frame, and a list that will name each object of its that has been freed."""
-    from torch._dynamo.guards import CheckFunctionManager
-
-    freed: list[str] = []
-
-    class Guards(CheckFunctionManager):
-        def invalidate(self, obj_str: str) -> None:  # Dynamo's own only drops an entry of its cache.
-            freed.append(obj_str)
-
-    return Guards(code, output.tracer_output.output_graph, strict_error=True).guard_manager.root.check, freed
-
-
-def _hidden_standard_modules() -> set[str]:
-    """Finds files beside the script that importing Dynamo could run, such as a `profile.py`."""
-    if "torch._dynamo" in sys.modules or not sys.path:
-        return set()
-    names = {each.stem for each in Path(sys.path[0]).glob("*.py")} & sys.stdlib_module_names
-    return names - sys.modules.keys() - {"test"}
 
 
 @contextlib.contextmanager
@@ -315,6 +295,8 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         if threading.active_count() > 1:  # To put PyTorch's state back would make another thread draw twice.
             ignoring = _only_for_other_threads(torch.random.set_rng_state)
             undo.enter_context(mock.patch.object(torch.random, "set_rng_state", ignoring))
+        undo.enter_context(_collecting_afterwards())
+        load_tracer()
         from torch._dynamo import config, convert_frame, utils
         from torch._dynamo.variables.builder import is_dynamic_source
         from torch.fx.experimental import _config as shapes_config
@@ -323,8 +305,6 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         # PyTorch 2.9 would guard the modes that were on when the script last compiled.
         undo.enter_context(mock.patch.object(convert_frame, "initial_global_state", None))
         undo.enter_context(_without_logs())
-        undo.callback(gc.set_threshold, *(thresholds := gc.get_threshold()))
-        gc.set_threshold(*thresholds[:2], 2**30)  # A full collection would walk the script's whole heap.
         undo.callback(utils.counters.update, copy.deepcopy(utils.counters))
         undo.callback(utils.counters.clear)
         settings = {name: value for name, value in _OTHER_SETTINGS.items() if hasattr(config, name)}
@@ -339,6 +319,17 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         undo.enter_context(utils.get_metrics_context())
         undo.enter_context(utils.dynamo_timed("fullgraph_capture"))
         yield
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """Keeps a trace's objects young, so that its garbage can go without a walk over the script's whole heap."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], 2**30, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager
