@@ -65,6 +65,14 @@ def make_plan(script, plan):
         print(f"Latency {name}, ms:", *(round(each * 1e3) for each in seconds))
 
 
+def memory_of(server):
+    held = f"{psutil.Process(server.pid).memory_info().rss / 2**20:.0f} MB at the end"
+    with contextlib.suppress(OSError):  # Only Linux tells another process's peak.
+        peak = Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+        return f"{held}, {int(peak) / 2**10:.0f} MB at the peak"
+    return held
+
+
 def compare(script, plan, count):
     commands = {"stock": [sys.executable, script], "plan": [*UNCLIFF, "apply", "--plan", plan, script]}
     with contextlib.ExitStack() as stack:
@@ -78,11 +86,10 @@ def compare(script, plan, count):
                 time.sleep(0.02)  # Lets the threads of this arm stop spinning.
         seconds = {name: [each for each, _ in answers[name][WARM_UP:]] for name in arms}
         for name, (server, _) in arms.items():
-            slow, held = quantiles(seconds[name], n=10)[-1], psutil.Process(server.pid).memory_info().rss
-            first = answers[name][0][0]
+            slow, first = quantiles(seconds[name], n=10)[-1], answers[name][0][0]
             print(
                 f"{name:<6} p50 {median(seconds[name]) * 1e3:.1f} ms, p90 {slow * 1e3:.1f} ms, "
-                f"first {first * 1e3:.0f} ms, {held / 2**20:.0f} MB at the end"
+                f"first {first * 1e3:.0f} ms, {memory_of(server)}"
             )
     difference = max(abs(a - b) for (_, a), (_, b) in zip(*answers.values(), strict=True))
     gain = median(seconds["stock"]) / median(seconds["plan"])

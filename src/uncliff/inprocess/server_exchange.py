@@ -35,7 +35,8 @@ class RaceRegions(Struct, frozen=True):
 
 class RegionsRaced(Struct, frozen=True):
     events: list[RegionEvent]
-    added_bytes: int = 0  # To the server's memory, mostly by loading the tracer.
+    stock_bytes: int = 0  # That the server holds after the same requests, as is the next.
+    plan_bytes: int = 0
 
 
 class Try(Struct, frozen=True):

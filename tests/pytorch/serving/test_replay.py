@@ -11,6 +11,7 @@ from uncliff.pytorch.devices import device_name, framework_build
 from uncliff.pytorch.policies import planned
 from uncliff.pytorch.regions.calls import kind_of_call
 from uncliff.pytorch.regions.modules import is_supported
+from uncliff.pytorch.serving import replay
 from uncliff.pytorch.serving.replay import Replayer
 from uncliff.pytorch.serving.requests import ServedRequest
 
@@ -67,3 +68,17 @@ def test_regions_are_raced_and_proven_in_the_replays_thread_and_keep_their_trace
     replayed = replayer.prove(plan)
     assert replayed.difference < 1e-5 and replayed.at_new_sizes and not any(served_meanwhile)
     assert (runner.traces, runner.served - before) == (1, len(requests) + len(replayed.plan_seconds))
+
+
+@pytest.mark.parametrize(("kept_by_stock", "expected"), [(0, (1000, 1400)), (30, (1240, 1400))])
+def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_stock, expected, monkeypatch):
+    model, requests, resident = Snake(), [], [0]
+    for length in (141, 153, 160, 172):
+        requests.append(request := ServedRequest(model))
+        request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
+    replayer = Replayer(requests, lambda function: function())
+    monkeypatch.setattr(replay, "resident_bytes", lambda: sum(resident))
+    monkeypatch.setattr(
+        replayer, "_call", lambda request: resident.append(kept_by_stock * replayer._on_stock)
+    )
+    assert replayer._grown_at_new_sizes(1000, 1400) == expected

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten
 from uncliff.errors import say, tolerate
 from uncliff.inprocess.events import Checked, RegionEvent, RegionTimed
 from uncliff.inprocess.server_exchange import RegionsRaced, Replayed
-from uncliff.model.plan import Plan, Region
+from uncliff.model.plan import MOST_MEMORY_GROWTH, Plan, Region
 from uncliff.model.report import Round
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.capture.checking import CallChecks, relative_difference
@@ -39,10 +39,11 @@ from uncliff.pytorch.serving.requests import ServedRequest, copied
 from uncliff.pytorch.serving.side_effects import SideEffect, no_side_effects, stand_in
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.statistics import is_decided, sequential_speedup
+from uncliff.system.allocator import release_freed_memory
 from uncliff.system.usage import resident_bytes
 
 _REGION_TURNS = 24  # Requests.
-_MOST_PAIRS = 200
+_MOST_PAIRS, _MOST_PAIRS_FOR_MEMORY = 200, 24
 _FEWEST_PAIRS = 6
 _VAGUE_INTERVAL = 1.25
 _LARGEST_TAPE_ERROR = 0.01
@@ -80,7 +81,7 @@ class Replayer:
 
     def race_regions(self, plan: Plan) -> RegionsRaced:
         """Lets the regions take turns with stock's modules, both on the plan's kernels."""
-        raced, earlier_bytes = RegionsRaced([]), resident_bytes()
+        raced = RegionsRaced([])
         if isinstance(self._baseline, str) or self._by_tape:  # A tape calls no module.
             return raced
         events: list[RegionEvent] = []
@@ -91,6 +92,8 @@ class Replayer:
             events.clear()  # Any times are of an attempt that a request disturbed.
             self._call(request)
 
+        release_freed_memory()  # Or the tracer would fill the heap's holes, and seem to take less.
+        stock_bytes = resident_bytes()
         with self._set_up(plan) as undo:
             self._use(PlannedKernels(plan.entries, plan.machine, say), plan, undo)
             handle_regions({it: self._in_this_thread(trial) for it, trial in trials.items()}, undo)
@@ -98,10 +101,41 @@ class Replayer:
                 self._idly(take_turn, request)
                 raced.events.extend(events)
                 events.clear()
-        for region, trial in trials.items():
-            self._runners[region.target, region.call] = runner = trial.runners[region]
-            runner.stop_tracing()  # A request would wait for it.
-        return replace(raced, added_bytes=resident_bytes() - earlier_bytes)
+            for region, trial in trials.items():
+                self._runners[region.target, region.call] = runner = trial.runners[region]
+                runner.stop_tracing()  # A request would wait for it.
+            handle_regions(
+                {it: self._in_this_thread(each) for it, each in self.runners_of(plan).items()}, undo
+            )
+            stock_bytes, plan_bytes = self._grown_at_new_sizes(stock_bytes, resident_bytes())
+        return replace(raced, stock_bytes=stock_bytes, plan_bytes=plan_bytes)
+
+    def _grown_at_new_sizes(self, stock_bytes: int, plan_bytes: int) -> tuple[int, int]:
+        """Adds what each arm keeps of new lengths, until the plan is within the limit on memory.
+
+        Stock's libraries keep something for every size, so a few requests understate what it soon holds.
+        """
+
+        def growth(request: ServedRequest, *, on_stock: bool) -> int:
+            with self._stock_turn() if on_stock else contextlib.nullcontext():
+                before = resident_bytes()
+                self._call(request)
+                return resident_bytes() - before
+
+        deadline = time.monotonic() + _AMPLE_SECONDS
+        with tolerate(Exception):  # The model may not take such a length.
+            for request in itertools.islice(itertools.cycle(self._requests), _MOST_PAIRS_FOR_MEMORY):
+                if plan_bytes <= MOST_MEMORY_GROWTH * stock_bytes or time.monotonic() > deadline:
+                    break
+                for each in self._new_sizes.pair_from(request) or ():
+                    # The plan goes first, and so pays for what both would keep.
+                    plan_bytes += self._idly(functools.partial(growth, on_stock=False), each)
+                    stock_bytes += self._idly(functools.partial(growth, on_stock=True), each)
+        return stock_bytes, plan_bytes
+
+    @functools.cached_property
+    def _new_sizes(self) -> RequestsAtNewSizes:
+        return RequestsAtNewSizes(self._requests)
 
     def runners_of(self, plan: Plan) -> dict[Region, Handler]:
         return {each: self._runners[each.target, each.call] for each in plan.module_regions}
@@ -230,7 +264,7 @@ class Replayer:
 
     def _at_new_sizes(self) -> Round | None:
         with tolerate(Exception):  # The model may not take such a length.
-            times = self._take_turns(RequestsAtNewSizes(self._requests).pair_from)
+            times = self._take_turns(self._new_sizes.pair_from)
             return times if len(times.stock_seconds) >= _FEWEST_PAIRS else None
         return None
 
