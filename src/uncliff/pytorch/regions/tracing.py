@@ -153,15 +153,17 @@ class Tracer:
     ) -> Trace:
         """Traces `forward(module, *args, **kwargs)` without running it. Raises if it is not one graph."""
         with _isolated(self._symbolic, has_symbols=bool(self._symbolic) or self._has_traced):
+            from torch._dynamo.output_graph import SubgraphTracer
             from torch._guards import tracing
 
+            start = time.thread_time()
             scope: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds to it.
             code = _call.__code__.replace(co_name=self._name)
             lookups: dict[str, Callable[..., Any]] = {}
             frame = _frame(forward, module, args, kwargs, lookups)
             with (
                 positions.looked_up_by_position(lookups),
-                _within(_DYNAMO_SHARE * most_seconds),
+                _ending_at(start + _DYNAMO_SHARE * most_seconds, SubgraphTracer, "create_node"),
                 _own_globals(),
                 _logging_once(),
                 python_values.read_as_stock_does(),
@@ -173,7 +175,7 @@ class Tracer:
             if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
                 raise Declined("it draws from Python's random numbers")
             decline_nested_tensors(graph.module, module)
-            with tracing(graph.context):
+            with tracing(graph.context), _ending_at(start + most_seconds, graph.context.fake_mode, "dispatch"):
                 compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
             check, freed = build_guards(code, output.tracer_output.output_graph)
         check = python_values.with_same_forwards(check, module)
@@ -218,20 +220,16 @@ def _capture(code: types.CodeType, scope: dict[str, Any], frame: Frame) -> tuple
     return output, graphs.pop() if graphs else None
 
 
-@contextlib.contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Ends this thread's trace once it has had so much of the processor."""
-    from torch._dynamo.output_graph import SubgraphTracer
+def _ending_at(deadline: float, owner: object, step: str) -> contextlib.AbstractContextManager[object]:
+    """Ends this thread's trace at its first call of `step` once its processor time has passed the deadline."""
+    thread, stock = threading.get_ident(), getattr(owner, step)
 
-    thread, deadline, stock = threading.get_ident(), time.thread_time() + seconds, SubgraphTracer.create_node
-
-    def create_node(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread and time.thread_time() > deadline:
             raise Declined("tracing it takes too long")
         return stock(*args, **kwargs)
 
-    with mock.patch.object(SubgraphTracer, "create_node", create_node):
-        yield
+    return mock.patch.object(owner, step, checked)
 
 
 @contextlib.contextmanager
