@@ -66,6 +66,7 @@ class Totals(Struct):
     system_seconds: float = 0.0
     page_faults: int = 0
     bookkeeping_seconds: float = 0.0  # uncliff's own, which no step includes.
+    tracing_seconds: float = 0.0  # Of those.
     compiled_seconds: float = 0.0
     waiting_seconds: float = 0.0  # Off the processor, between operators.
     compiled_graphs: int = 0

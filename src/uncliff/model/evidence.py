@@ -51,6 +51,11 @@ class Evidence:
         kept = self.plan.startup_settings != StartupSettings()
         return [trial for trial in self.trials.libraries if trial.planned and kept]
 
+    def tracing_seconds(self) -> float:
+        """Gives what each process spends on the plan's regions. Their race may have had to compile them too."""
+        raced = self.plan.compile_seconds
+        return min(raced, (self.proof and self.proof.tracing_seconds) or raced)
+
     def module_fixes(self) -> list[ModuleTrial]:
         planned = {(each.call, each.strategy) for each in self.plan.module_regions}
         return [each for each in self.trials.modules if (each.call, each.strategy) in planned]

@@ -68,6 +68,7 @@ class Proof(Struct, frozen=True):
     agreement: Agreement
     packed_weight_bytes: int = 0  # Of the plan's peak.
     in_turns: bool = False  # The two processes lived side by side, and took turns.
+    tracing_seconds: float = 0.0  # In the plan's process, which found Inductor's cache filled.
 
 
 class FileWrite(Struct, frozen=True):

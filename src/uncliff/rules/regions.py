@@ -25,17 +25,22 @@ SLOW_MODULE = Rule(
 
 @pytorch_check
 def slow_modules(evidence: Evidence) -> Iterator[Finding]:
-    for (target, strategy), trials in _by_class(evidence.module_fixes()).items():
+    fixes = evidence.module_fixes()
+    compiled = sum(each.compile_seconds for each in fixes if each.strategy == "compile")
+    cached = min(
+        compiled, evidence.plan.compile_seconds - evidence.tracing_seconds()
+    )  # Inductor's cache spares it.
+    for (target, strategy), trials in _by_class(fixes).items():
         seconds, saved = sum(it.stock_seconds for it in trials), sum(it.saves_seconds for it in trials)
-        calls, compiling = sum(it.calls_per_step for it in trials), sum(it.compile_seconds for it in trials)
-        repaid = counted(math.ceil(compiling / saved), "step")
-        cost = f"tracing and compiling took {duration(compiling)}"
-        cached = ", and less once Inductor's cache holds it" if strategy == "compile" else ""
+        calls, tracing = sum(it.calls_per_step for it in trials), sum(it.compile_seconds for it in trials)
+        cost = f"tracing and compiling took {duration(tracing)}"
+        if strategy == "compile" and cached:
+            tracing *= 1 - cached / compiled
+            cost += f", and {duration(tracing)} once Inductor's cache held it"
+        repaid = counted(math.ceil(tracing / saved), "step")
         yield SLOW_MODULE.finding(
             message=f"{duration(seconds)} a step in {counted(calls, 'call')}, slowed by Python and light operators",
-            evidence=[
-                f"timed in turns inside the script, with the plan's kernels on both sides; {cost}{cached}"
-            ],
+            evidence=[f"timed in turns inside the script, with the plan's kernels on both sides; {cost}"],
             fix=f"{_FIXES[strategy]}, {times(seconds / (seconds - saved))}, repaid after {repaid}",
             layer=_name_of(target),
             location=trials[0].location,

@@ -65,7 +65,7 @@ def _whole_gain(evidence: Evidence, run: WholeRun) -> str | None:
     total, steps = sum(run.parts.values()), len(evidence.profile.step_seconds)
     # A first step does a steady step's work, and its set-up besides.
     saved = min(run.parts["steps"] + run.parts.get("warm-up steps", 0.0), steps * step_seconds)
-    tracing = evidence.plan.compile_seconds
+    tracing = evidence.tracing_seconds()
     saved = saved * (1 - 1 / gain) - tracing
     longer = "" if run.finished else f"; a longer run comes nearer to {times(gain)}"
     figures = f"{duration(total)} -> {duration(total - saved)}"

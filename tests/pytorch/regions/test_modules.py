@@ -230,7 +230,9 @@ def test_the_named_axes_are_symbolic_at_once_and_others_once_they_change():
     assert traces == [1, 1, 2, 2] or (traces == [1] * 4 and torch.__version__ < "2.13")  # All axes at once.
 
 
-def test_a_trace_that_takes_too_long_is_given_up():
+@pytest.mark.parametrize("dynamos_share", [0.5, 1e12])  # With the second, it ends in AOTAutograd.
+def test_a_trace_that_takes_too_long_is_given_up(dynamos_share, monkeypatch):
+    monkeypatch.setattr("uncliff.pytorch.regions.tracing._DYNAMO_SHARE", dynamos_share)
     with region(Block, most_seconds=1e-9) as runner:
         Block()(torch.randn(4, 8))
     assert (runner.served, runner.why_declined) == (0, "tracing it takes too long")

@@ -68,8 +68,9 @@ class Recorder(StepRecorder):
         """Runs a call that is hooked above autograd, which the observer is not shown."""
         return run()
 
-    def leave_out(self, seconds: float) -> None:
-        """Takes a cost that comes once, such as tracing a region, out of the step in which it came."""
+    def leave_out_tracing(self, seconds: float) -> None:
+        """Takes a region's tracing, which comes once, out of the step in which it came."""
+        self.totals.tracing_seconds += seconds
         self.totals.bookkeeping_seconds += seconds
 
     def begin_gap(self) -> None:

@@ -86,7 +86,7 @@ def _policy(recorder: Recorder, undo: ExitStack) -> Policy | None:
         planned = planned_kernels(plan, recorder.warn)
         perturb_optimizers(plan.optimizer_regions, undo)
         return Perturbation(planned, plan)
-    planned = prepare_plan(plan, undo, recorder.warn, recorder.leave_out)
+    planned = prepare_plan(plan, undo, recorder.warn, recorder.leave_out_tracing)
     if mode == "regions":
         start_trials(plan.module_regions, recorder.log.write, undo)
     return Trial(recorder, planned, plan.entries) if mode == "trial" else planned

@@ -175,7 +175,10 @@ class Tracer:
             if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
                 raise Declined("it draws from Python's random numbers")
             decline_nested_tensors(graph.module, module)
-            with tracing(graph.context), _ending_at(start + most_seconds, graph.context.fake_mode, "dispatch"):
+            with (
+                tracing(graph.context),
+                _ending_at(start + most_seconds, graph.context.fake_mode, "dispatch"),
+            ):
                 compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
             check, freed = build_guards(code, output.tracer_output.output_graph)
         check = python_values.with_same_forwards(check, module)
@@ -186,9 +189,8 @@ class Tracer:
         made = Trace(forward, check, function, graph.name, compiled, reference, lookups, freed)
         if not (bound := made.bind(module, args, kwargs)):
             raise Declined("its guards fail on the call that was traced")
-        made.graph_inputs(
-            bound
-        )  # Raises, while stock can take the call, if the function is not as we expect.
+        # This raises, while stock can take the call, if the function is not as we expect.
+        made.graph_inputs(bound)
         return made
 
 

@@ -350,6 +350,7 @@ class Confirmer:
             agreement=agreement,
             packed_weight_bytes=pairs[0][1].packed_weight_bytes,
             in_turns=self._in_turns,
+            tracing_seconds=max((mark.totals.tracing_seconds for mark in pairs[0][1].marks), default=0.0),
         )
 
 
