@@ -80,5 +80,7 @@ def test_an_operator_that_races_at_every_size_is_left_alone_once_stock_keeps_win
     for account, problem in zip(accounts[:3], problems, strict=False):
         assert not accounts[3].closed
         ledger.settle(account, Race(problem, 0.05, []))
+    clock[0] = 1000
+    assert not ledger.is_due(accounts[3], 0.0)
     assert (accounts[3].closed, ledger.account_for(problems[4])) == (True, None)
     assert ledger.account_for(product(100, 64, 64))

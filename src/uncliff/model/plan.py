@@ -217,20 +217,24 @@ class EntryIndex:
     """Finds the entries that serve a problem on any card."""
 
     def __init__(self, entries: list[PlanEntry]) -> None:
-        self._exact = {entry.problem.on_any_card(): entry for entry in entries}
-        self._operators = {entry.problem.operator for entry in entries if entry.sizes or entry.reach}
-        self._ranged: dict[str, list[PlanEntry]] = {}
+        self._exact: dict[Problem, PlanEntry] = {}
+        self._operators: set[str] = set()
+        self._ranged: dict[Hashable, list[PlanEntry]] = {}
         self._reaching: dict[Hashable, list[_Reaching]] = {}
         for entry in entries:
-            problem = entry.problem
-            if entry.sizes:
-                self._ranged.setdefault(problem.operator, []).append(entry)
-            if entry.reach:
-                is_row_major = (
-                    problem.operator in CONVOLUTIONS and row_major_outputs(problem) == entry.outputs
-                )
-                known = _Reaching(entry, entry.reach, fixed_sizes(problem), work(problem), is_row_major)
-                self._reaching.setdefault(_kind_key(problem), []).append(known)
+            self.add(entry)
+
+    def add(self, entry: PlanEntry) -> None:
+        problem = entry.problem
+        self._exact[problem.on_any_card()] = entry
+        if entry.sizes or entry.reach:
+            self._operators.add(problem.operator)
+        if entry.sizes:
+            self._ranged.setdefault((problem.operator, fixed_sizes(problem)), []).append(entry)
+        if entry.reach:
+            is_row_major = problem.operator in CONVOLUTIONS and row_major_outputs(problem) == entry.outputs
+            known = _Reaching(entry, entry.reach, fixed_sizes(problem), work(problem), is_row_major)
+            self._reaching.setdefault(_kind_key(problem), []).append(known)
 
     def find(self, problem: Problem) -> tuple[PlanEntry, Operands] | None:
         return next(self.matches(problem), None)
@@ -242,7 +246,7 @@ class EntryIndex:
             return
         if problem.operator not in self._operators or (sizes := sizes_of(problem)) is None:
             return
-        for entry in self._ranged.get(problem.operator, ()):
+        for entry in self._ranged.get((problem.operator, fixed_sizes(problem)), ()):
             if entry.sizes and entry.sizes.holds(sizes) and (outputs := entry.outputs_for(problem)):
                 yield entry, outputs
         for near in self._nearest(problem, sizes):
@@ -290,11 +294,15 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     problem: Problem
     entry: PlanEntry | None = None  # None where stock won.
     final: bool = False  # Shapes like this one need no further race.
+    stock_seconds: float = 0.0  # Of one call, where a candidate won.
 
 
 class RegionDecision(Struct, frozen=True, omit_defaults=True):
     region: Region  # With the speed-up that it measured, which may be no gain.
     repaid: bool = False  # In the last run, it saved more time than its tracing took.
+    unspent_seconds: float = (
+        0.0  # Where it is yet to be tried, the allowance that earlier runs left for that.
+    )
 
 
 class Decisions(Struct, frozen=True):

@@ -92,6 +92,14 @@ def group_key(problem: Problem) -> Hashable:
     return layer_key(problem), tuple((size - 1).bit_length() for size in sizes)
 
 
+def group_range(problem: Problem) -> SizeRange | None:
+    """Returns the sizes that share the problem's `group_key`."""
+    if (sizes := sizes_of(problem)) is None:
+        return None
+    largest = tuple(1 << (size - 1).bit_length() for size in sizes)
+    return SizeRange(tuple(size // 2 + 1 for size in largest), largest)
+
+
 def resized(problem: Problem, outputs: Operands, sizes: Sizes) -> tuple[Problem, Operands] | None:
     """Returns the problem and stock's outputs at other `sizes_of`, or None where they are not certain."""
     structure = _ranged(problem)

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -22,11 +23,11 @@ _WORTH_RACING_ONCE_SECONDS = 1.0  # For a problem that came only once, and may n
 _FIXED_RACE_SECONDS = 0.4
 _FIXED_GPU_RACE_SECONDS = 10.0  # Candidates compile, or make the library search.
 _LONGEST_TIMED_CALL_SECONDS = 0.3  # A slower stock kernel is usually not run again.
-_REINVESTED = 0.5
+_REINVESTED = 0.75
 _FEWEST_CHANGING_SIZES, _LEAST_NEW_SHARE = 5, 0.02
 _MOST_LOSSES = 3
 _MOST_MEMBERS = 16
-_MOST_ACCOUNTS = 256
+_MOST_ACCOUNTS, _MOST_SETTLED = 512, 20_000
 # No trial in the model follows, so the margin is wider than a plan's.
 _LEAST_SPEEDUP = 1.15
 
@@ -42,6 +43,8 @@ class Account:
     first_calls: int = 0  # Each at a new size.
     search_seconds: float = 0.0  # Of a GPU's first calls. They count only once the sizes keep changing.
     failed_races: int = 0
+    is_raceable: bool = True  # False while it waits for a trial in the script, or is in one.
+    progress: Any = None  # What the search keeps beside it.
     closed: bool = False  # It was settled, or made room for another.
 
     def add(self, member: OperatorProfile) -> None:
@@ -67,7 +70,11 @@ class Account:
         """Ranks it among the accounts, with 0 for one that is not worth a race."""
         least = _WORTH_RACING_SECONDS if self.calls > 1 else _WORTH_RACING_ONCE_SECONDS
         seconds = self.seconds + (self.search_seconds if self.new_size_share else 0.0)
-        return seconds / 2.0**self.failed_races if self.members and seconds >= least else 0.0
+        return (
+            seconds / 2.0**self.failed_races
+            if self.members and self.is_raceable and seconds >= least
+            else 0.0
+        )
 
     @property
     def race_seconds(self) -> float:
@@ -87,6 +94,7 @@ class Ledger:
         self.share = share
         self.spent_seconds = 0.0
         self.reserved_seconds = 0.0  # For a region, which cheaper races would otherwise keep waiting.
+        self.loan_seconds = 0.0  # For the cheap work that finds most gains. Later shares repay it.
         self.races = 0
         self._earned_seconds = 0.0
         self._start = time.monotonic()
@@ -99,6 +107,10 @@ class Ledger:
     def allowance(self) -> float:
         """Gives the seconds that may be spent now."""
         return self.share * (time.monotonic() - self._start) + self._earned_seconds - self.spent_seconds
+
+    @property
+    def allowance_with_loan(self) -> float:
+        return self.allowance + self.loan_seconds
 
     def charge(self, seconds: float) -> None:
         self.spent_seconds += seconds
@@ -116,12 +128,21 @@ class Ledger:
 
     def learn(self, decisions: list[Decision]) -> None:
         for decision in decisions:
-            key = group_key(decision.problem)
-            self._close(key)
             if decision.final:
-                self._final.add(key)
+                self.leave_alone(decision.problem)
             else:
+                self._close(key := group_key(decision.problem))
                 self._earlier[key] = decision.problem
+
+    def leave_alone(self, problem: Problem) -> None:
+        """Closes the account of the problem's group for the rest of this run."""
+        if len(self._final) >= _MOST_SETTLED:  # Shapes may never repeat.
+            self._final.clear()
+        self._close(key := group_key(problem))
+        self._final.add(key)
+
+    def settled_group(self, problem: Problem) -> Hashable | None:
+        return key if (key := group_key(problem)) in self._final else None
 
     def account_for(self, problem: Problem) -> Account | None:
         """Returns the problem's account, or None where stock is settled."""
@@ -136,6 +157,8 @@ class Ledger:
 
     def is_due(self, account: Account, setup_seconds: float) -> bool:
         """Tells whether the account is among the costliest, and its race fits in the allowance."""
+        if (member := next(iter(account.members), None)) and self._is_hopeless(member):
+            self._close(group_key(member))
         if account.closed or not account.priority or self.allowance < setup_seconds + _FIXED_RACE_SECONDS:
             return False
         # Not the costliest alone, which may belong to a part of the script that is over.
@@ -148,14 +171,10 @@ class Ledger:
         won = race.winner is not None and race.winner.speedup >= _LEAST_SPEEDUP
         kind = _kind_of(race.problem)
         self._losses[kind] = 0 if won else self._losses[kind] + (sizes_of(race.problem) is None)
-        for problem in [it for each in self._accounts.copy().values() for it in each.members.copy()]:
-            if self._is_hopeless(problem):
-                self._close(group_key(problem))
         entries = entries_from([race if won else replace(race, winner=None)])
         # A second race of a layer tries a range. Whatever that leaves out stays with stock.
-        decision = Decision(
-            race.problem, entries[0] if entries else None, not won or account.earlier is not None
-        )
+        is_final = not won or account.earlier is not None
+        decision = Decision(race.problem, entries[0] if entries else None, is_final, race.stock_seconds * won)
         self.learn([decision])
         return decision
 

@@ -58,6 +58,14 @@ class TimeWinner(Struct, tag=True):
     runs_stock: bool  # Otherwise the operator's own seconds stand for stock's.
 
 
+class CheckCandidate(Struct, tag=True):
+    """Asks for the checks that a race's winner must pass, with no timing. The answer's failure says what failed."""
+
+    operator: OperatorProfile
+    candidate: str
+    threads: int
+
+
 class CompileKernels(Struct, tag=True):
     """Fills Triton's cache with those that would race. Nothing is timed."""
 
@@ -102,6 +110,7 @@ Request = (
     | MeasureLimits
     | RunRace
     | TimeWinner
+    | CheckCandidate
     | CompileKernels
     | TimeThreads
     | TimeDenormals

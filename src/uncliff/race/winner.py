@@ -176,6 +176,17 @@ def compare(
     return least if _is_accurate(kernel, kernel.error(), rounding_error(), stock.error) else None
 
 
+def fault_of(kernel: Implementation, stock: Implementation, rounding_error: float) -> str | None:
+    """Makes a winner's checks, and says what they found wrong."""
+    if not _is_accurate(kernel, kernel.error(), rounding_error, stock.error):
+        return "its error is larger than stock's"
+    try:
+        kernel.check()
+    except Inaccurate as fault:
+        return str(fault)
+    return None
+
+
 def _is_accurate(
     kernel: Implementation, error: float, rounding_error: float, stock_error: Callable[[], float]
 ) -> bool:

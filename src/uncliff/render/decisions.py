@@ -13,7 +13,9 @@ def decision_lines(stored: Decisions) -> list[str]:
         [*stored.machine.devices.values(), stored.machine.framework, counted(stored.threads, "thread")]
     )
     regions = (
-        f"  {it.region.target}: {it.region.strategy}, {times(it.region.speedup)}" for it in stored.regions
+        f"  {it.region.target}: {it.region.strategy}, {times(it.region.speedup)}"
+        for it in stored.regions
+        if not it.unspent_seconds
     )
     return [printable(line) for line in (heading, *map(_line, stored.decisions), *regions)]
 

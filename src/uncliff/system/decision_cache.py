@@ -26,8 +26,8 @@ class DecisionCache:
     def read_regions(self) -> list[RegionDecision]:
         return self._stored().regions
 
-    def add(self, decision: Decision) -> None:
-        self._rewrite([decision.problem], [decision], [])
+    def add(self, *decisions: Decision) -> None:
+        self._rewrite([each.problem for each in decisions], list(decisions), [])
 
     def add_region(self, decision: RegionDecision) -> None:
         self._rewrite([], [], [decision])

@@ -40,10 +40,9 @@ def script(monkeypatch, tmp_path):
     monkeypatch.setattr(auto_regions, "may_have_clients", lambda: False)
     monkeypatch.setattr(auto_regions, "has_room_for_tracer", lambda peak_bytes, is_loaded: True)
     monkeypatch.setattr(auto_regions, "uses_compiler", lambda: False)
-    monkeypatch.setattr(
-        auto_regions, "time", type("Clock", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: NOW[0]))
-    )
-    monkeypatch.setattr(trials, "_now", lambda: NOW[0])
+    clock = type("Clock", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: NOW[0]))
+    for module in (auto_regions, trials):
+        monkeypatch.setattr(module, "time", clock)
     model, served = Gate(), []
 
     def run(calls, allowance, *, seconds=0.01, error=0.0):

@@ -125,6 +125,10 @@ def relative_difference(results: TensorOperands, references: TensorOperands) -> 
             continue
         dtype = torch.promote_types(reference.dtype, torch.float32)
         result, reference = result.to(dtype), reference.to(dtype)
+        norms = [float(torch.linalg.vector_norm(each)) for each in (result - reference, reference)]
+        if all(each < _LARGEST_ORDINARY for each in norms):  # The usual case needs few passes over memory.
+            measures.append([each / math.sqrt(reference.numel()) for each in norms])
+            continue
         ordinary = reference.abs() < _LARGEST_ORDINARY
         if not torch.equal(result.isfinite(), reference.isfinite()):
             return math.inf

@@ -45,10 +45,14 @@ _MAX_ROUTES = 4096  # Of one operator. Shapes may never repeat, and each kernel 
 _CALLS_BEFORE_RECORDING = 3  # A recording costs several calls' routing, and many shapes never come again.
 _CALLS_WORTH_A_BUILD = 20_000  # Through Python's hook of one operator.
 _is_tracing = torch._C._is_tracing  # torch.jit.trace must record stock, and makes sizes tensors.
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 class Policy(Protocol):
-    """Decides calls. It may also have `decision_along`, which `size_lines` describes."""
+    """Decides calls. It may also have `decision_along`, which `size_lines` describes.
+
+    One whose choices change between runs sets `is_repeatable` to False. Deterministic mode then runs on stock.
+    """
 
     def kernel_for(self, problem: Problem, stock: Callable[[], Kernel]) -> Kernel | None:
         """Chooses a problem's kernel, once for each. None leaves it to stock; `stock()` gives stock's kernel."""
@@ -56,6 +60,7 @@ class Policy(Protocol):
 
 class _Thread(threading.local):
     inside_kernel = False
+    asks_again = False
 
 
 _thread = _Thread()
@@ -63,6 +68,7 @@ _policy: Policy | None = None
 _paused_policy: Policy | None = None
 _overrides: dict[str, _Override | _CompositeOverride] = {}
 _awaited: set[str] = set()
+_is_repeatable = True
 _may_build = False
 _served_thread = router.EVERY_THREAD
 _registering = threading.RLock()
@@ -93,12 +99,26 @@ def only_this_thread() -> Iterator[None]:
 
 
 def _tell_router() -> None:
-    router.serve(0 if _policy is None else _served_thread)
+    global _is_repeatable
+    _is_repeatable = getattr(_policy, "is_repeatable", True)
+    router.serve(0 if _policy is None else _served_thread, in_deterministic_mode=_is_repeatable)
 
 
 def _is_bypassed() -> bool:
     is_served = _served_thread == router.EVERY_THREAD or _served_thread == threading.get_ident()
-    return _policy is None or not is_served or _thread.inside_kernel or _is_tracing()
+    if _policy is None or not is_served or _thread.inside_kernel or _is_tracing():
+        return True
+    return not _is_repeatable and _is_deterministic()
+
+
+def ask_again() -> None:
+    """Makes the policy be asked again about the call whose kernel this thread is in."""
+    _thread.asks_again = True
+
+
+def _takes_question() -> bool:
+    asks, _thread.asks_again = _thread.asks_again, False
+    return asks
 
 
 def allow_build() -> None:
@@ -118,7 +138,8 @@ def _use_native_router() -> bool:
     return loaded
 
 
-def _consider_build() -> None:
+def consider_build() -> None:
+    """Starts to build the native router if that is allowed, and uses it once it is there."""
     global _may_build
     if _may_build and not router.build_in_background():
         _may_build = False
@@ -240,7 +261,7 @@ class _Override:
         stock, device_type = backend
         self.calls += 1
         if not self.calls % _CALLS_WORTH_A_BUILD:
-            _consider_build()
+            consider_build()
         if device_type is None or _is_bypassed():
             return stock(*args, **kwargs)
         key, place = self._key(args, kwargs), None
@@ -255,7 +276,9 @@ class _Override:
             return stock(*args, **kwargs)
         route.count()
         result = _inside_kernel(route.kernel, args, kwargs)
-        if self.tables and route.bare and (place or route.calls % _CALLS_BEFORE_RECORDING == 0):
+        if _thread.asks_again and _takes_question():
+            self.routes.pop(key, None)
+        elif self.tables and route.bare and (place or route.calls % _CALLS_BEFORE_RECORDING == 0):
             self._record(route, args, kwargs, result, place=place)
         return result
 
@@ -272,7 +295,9 @@ class _Override:
             return backend.stock(*args, **kwargs)
         route.count()
         result = _inside_kernel(route.kernel, args, options)
-        if self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
+        if _thread.asks_again and _takes_question():
+            self.routes.pop(key, None)
+        elif self.tables and route.bare and route.calls % _CALLS_BEFORE_RECORDING == 0:
             self._record(route, args, options, result, out=out)
         return out.copy_(result)
 
@@ -396,6 +421,8 @@ class _CompositeOverride:
             if call is None or (kernel := self._kernel(call)) is None:
                 return composite.stock(*args, **kwargs)
             results = _inside_kernel(kernel, call[0], {})
+            if _takes_question():
+                self.routes.pop(heavy_route_key(*call), None)
             return results[0] if composite.single_result else results
 
         def without_autograd(backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 //
 // It is built against the user's own PyTorch by router_build.py, and driven by router.py. A call whose key is
 // not known goes to the operator's Python hook, which may answer with a route for the next such call.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pthread.h>
@@ -88,6 +89,7 @@ struct Workspace {
 // Nothing here is ever destroyed, since threads may still compute at exit.
 pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 std::atomic<i64> served_thread{0};
+std::atomic<bool> serves_deterministic_mode{true};
 std::atomic<i64> generation{0};
 std::atomic<Workspace *> spare_workspace{nullptr};
 thread_local const Question *question = nullptr;
@@ -202,6 +204,7 @@ struct Hook final : c10::OperatorKernel {
         bool is_plain =
             backend == DispatchKey::CPU || backend == DispatchKey::CUDA || backend == DispatchKey::MPS;
         bool is_served = served_thread == EVERY_THREAD || served_thread == i64(pthread_self());
+        is_served = is_served && (serves_deterministic_mode || !at::globalContext().deterministicAlgorithms());
         if (!is_served || !is_plain || local.excluded_.has(PYTHON_HOOK) ||
             local.included_.has(DispatchKey::Tracer))
             return op.redispatchBoxed(below, stack);
@@ -260,7 +263,9 @@ EXPORT Table *uncliff_hook(const char *name, const char *overload) {
 }
 
 // Takes a thread's identifier, EVERY_THREAD or 0. The calls of other threads go to stock.
-EXPORT void uncliff_serve(i64 thread) { served_thread = thread; }
+EXPORT void uncliff_serve(i64 thread, i64 in_deterministic_mode) {
+    served_thread = thread, serves_deterministic_mode = in_deterministic_mode;
+}
 
 EXPORT void uncliff_forget(Table *table) {
     Locked locked;

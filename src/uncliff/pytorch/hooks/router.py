@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import subprocess
 import sys
 from array import array
@@ -23,6 +24,7 @@ HOOK_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # No tensor has it. The router se
 _HOOK_KEY: Any = torch._C._parse_dispatch_key(HOOK_KEY_NAME)
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 EVERY_THREAD = _ABSENT = -1
+_LOWEST_PRIORITY = 19
 WORK_STEPS = 1024  # A line gives the growth of its work over this many steps.
 _SCALAR_TYPES = {  # As c10::ScalarType numbers them.
     **dict(zip((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), range(5), strict=True)),
@@ -34,7 +36,7 @@ _SCALAR_TYPES = {  # As c10::ScalarType numbers them.
 }
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result comes first.
     "hook": (c_void_p, c_char_p, c_char_p),
-    "serve": (None, c_int64),
+    "serve": (None, c_int64, c_int64),
     "forget": (None, c_void_p),
     "asked": (c_int64, c_void_p, c_void_p),
     "remember": (None, c_void_p, ctypes.POINTER(c_int64), c_int64, c_void_p, c_int64),
@@ -130,14 +132,16 @@ def load(path: object = None) -> bool:
 def build_in_background() -> bool:
     """Starts to build the router, at most once. Tells whether a build is still going on."""
     global _build
-    _build = _build or router_build.start_build()
+    if _build is None and (_build := router_build.start_build()) and sys.platform != "win32":
+        with tolerate(OSError):  # Or it would hold up the script's threads.
+            os.setpriority(os.PRIO_PROCESS, _build.pid, _LOWEST_PRIORITY)
     return _build is not None and _build.poll() is None
 
 
-def serve(thread: int) -> None:
+def serve(thread: int, *, in_deterministic_mode: bool = True) -> None:
     """Takes a thread's identifier, EVERY_THREAD or 0. The router sends other threads' calls to stock."""
     if _library:
-        _library.uncliff_serve(thread)
+        _library.uncliff_serve(thread, in_deterministic_mode)
 
 
 def skip_in_this_thread(skips: bool) -> None:

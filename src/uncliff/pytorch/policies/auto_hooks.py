@@ -7,6 +7,7 @@ import time
 import timeit
 from collections import defaultdict
 from collections.abc import Iterable
+from ctypes import c_int64
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -20,7 +21,7 @@ from uncliff.operators.naming import COMPOSITE_OPERATORS
 from uncliff.operators.problem import ATTENTION, CONVOLUTIONS, DROPOUT_MASK, INPUT_GRADIENT, WEIGHT_GRADIENT
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import gpu_of, is_capturing
-from uncliff.pytorch.hooks import dispatch, observer, routable
+from uncliff.pytorch.hooks import dispatch, observer, routable, router
 from uncliff.pytorch.hooks.dynamo import uses_compiler
 from uncliff.pytorch.hooks.schema import Schema
 from uncliff.pytorch.recurrent.eligibility import saving_is_hooked
@@ -35,13 +36,19 @@ _GPU_WAIT_UNITS = 40
 _INSTALL_UNITS = 120_000
 # Of --auto's share, these are the most that observing and hooks may take. Races have the rest.
 _OBSERVING_PART, _HOOKS_PART = 1 / 4, 1 / 2
-_COSTLY_SHARE, _COSTLY_SECONDS = 0.03, 0.02
+_LEAST_PART = 1 / 32  # For observing, once windows find nothing new.
+_COSTLY_SHARE, _COSTLY_SECONDS = 0.015, 0.01
 _DEAREST_HOOK = 0.25  # Of the operator's own time.
 _FEWEST_OBSERVED_CALLS = 2000  # So that a window covers a slow step whole.
 _LONGEST_WINDOW_SECONDS, _PAUSE_FACTOR = 30.0, 4
 _REVIEW_SECONDS = 1.0  # The longest that a hook which costs too much can stay.
+_SHORTEST_REVIEW_SECONDS = 0.24
 _RESERVE_SECONDS = 0.1  # For what new shapes may cost a hook before its first review.
-_USELESS_SECONDS, _USELESS_CALLS = 5.0, 200
+_FIRST_HOOKS_SECONDS = 0.2  # What the first hooks may cost while their problems are sorted out.
+_SECONDS_WORTH_A_BUILD = 0.5  # Of the native router, in what hooks have cost.
+_USELESS_SECONDS, _USELESS_CALLS = 2.0, 200
+# Their time is that of the products inside them, which a hook on the whole would hide from their own hooks.
+_MADE_OF_PRODUCTS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 _LONGEST_GPU_DELAY_SECONDS = 5e-4
 _MOST_GPU_WAITS = 4  # For one operator, between two reviews. In decoding, every token brings new shapes.
 _ABOVE_THE_HOOKS = (observer.__name__, "torch._library")
@@ -54,6 +61,7 @@ class HookUse:
 
     cost_seconds: float = 0.0
     saved_seconds: float = 0.0
+    saved_nanoseconds: c_int64 = field(default_factory=c_int64)  # Routes add to it, with no Python.
     useful: bool = False  # It has served a call, or has timed one that may be raced.
     refused: bool = False  # It costs too much and could not be removed, so it is to do no more work.
     last_useful: float = field(default_factory=lambda: time.monotonic())
@@ -86,7 +94,10 @@ class AutoHooks:
         self._window_seconds = 1.0
         self._last_window_end = self._next_window = self._last_review = time.monotonic()
         self._can_observe = True
+        self._observing_part = _OBSERVING_PART
         self._too_dear = False
+        self._grace_seconds = self._total_seconds = 0.0
+        self._ever_hooked: set[str] = set()
         self._gpu_delay = _LONGEST_GPU_DELAY_SECONDS  # What a wait adds to a call: the quickest call's time.
 
     def hook(self, operators: Iterable[str]) -> None:
@@ -95,6 +106,13 @@ class AutoHooks:
             if name not in self._usage or self._usage[name].refused:
                 self._usage.setdefault(name, HookUse()).refused = False
                 dispatch.forget_routes()  # A hook that was already there has been sending its calls to stock.
+
+    def hook_heavy(self) -> None:
+        """Hooks the operators that are costly in most models, without waiting for a window to show it."""
+        self._grace_seconds = _FIRST_HOOKS_SECONDS
+        heavy = (each for each in routable.HEAVY_OPERATORS if each not in COMPOSITE_OPERATORS)
+        # A hook that cannot be removed costs little only in the router, or beside a convolution.
+        self.hook(heavy if is_only_script_thread() or router.load() else CONVOLUTIONS)
 
     def usage_of(self, operator: str) -> HookUse | None:
         """Returns None for an operator that only a plan has hooked."""
@@ -113,7 +131,8 @@ class AutoHooks:
 
     def tick(self) -> None:
         now = time.monotonic()
-        self._review(now)
+        if now - self._last_review >= _SHORTEST_REVIEW_SECONDS:
+            self._review(now)
         if self._can_observe and uses_compiler():  # Each window would make it compile again.
             self._stop_observing()
         elif window := self._window:
@@ -132,6 +151,9 @@ class AutoHooks:
         window, self._window, now = self._window, None, time.monotonic()
         if window:
             self._hook_costly(window, now)
+            is_news = not window.hooked <= self._ever_hooked
+            self._ever_hooked |= window.hooked
+            self._observing_part = _OBSERVING_PART if is_news else max(self._observing_part / 2, _LEAST_PART)
             self._last_window_end, self._next_window = now, now + _PAUSE_FACTOR * self._window_seconds
             self._window_seconds = min(2 * self._window_seconds, _LONGEST_WINDOW_SECONDS)
 
@@ -141,14 +163,18 @@ class AutoHooks:
             self._unhook(name)
 
     def _can_afford_window(self) -> bool:
-        first = 0.0 if observer.is_installed() else _INSTALL_UNITS * self._unit
-        return observer.current_observer() is None and self._ledger.allowance > first + _RESERVE_SECONDS
+        if observer.is_installed() and self._ever_hooked:
+            spare = self._ledger.allowance
+        else:
+            spare = self._ledger.allowance_with_loan - _INSTALL_UNITS * self._unit * (
+                not observer.is_installed()
+            )
+        return observer.current_observer() is None and spare > _RESERVE_SECONDS
 
     def _stop_observing(self) -> None:
         self.close_window()
         self._can_observe = False
-        # The likeliest. Reviews remove those that do not pay, and a convolution's hook costs little beside it.
-        self.hook([*filter(_can_unhook, routable.HEAVY_OPERATORS), *CONVOLUTIONS])
+        self.hook_heavy()
 
     def _observe(
         self,
@@ -180,19 +206,19 @@ class AutoHooks:
         window.cost_seconds += cost
         window.last_return = now = time.monotonic()
         self._ledger.charge(cost)
-        most = _OBSERVING_PART * self._ledger.share * (now - self._last_window_end)
-        if window.cost_seconds > most or self._ledger.allowance <= 0:
+        most = self._observing_part * self._ledger.share * (now - self._last_window_end)
+        if window.cost_seconds > most or self._ledger.allowance_with_loan <= 0:
             with self._ledger.working():
                 self.close_window()
         return result
 
     def _hook_costly(self, window: _Window, now: float) -> None:
-        if self._ledger.allowance < _RESERVE_SECONDS:
+        if self._ledger.allowance_with_loan < _RESERVE_SECONDS:
             return
         elapsed = now - window.start
         lasting = _HOOKS_PART * self._ledger.share * elapsed
         # A hook that can be removed may cost more for a while: a winner would repay it.
-        passing = self._ledger.allowance / _REVIEW_SECONDS * elapsed
+        passing = self._ledger.allowance_with_loan / _REVIEW_SECONDS * elapsed
         for name, seconds in sorted(window.seconds.copy().items(), key=lambda pair: -pair[1]):
             if seconds < max(_COSTLY_SHARE * elapsed, _COSTLY_SECONDS):
                 break
@@ -201,7 +227,7 @@ class AutoHooks:
             can_race = routable.is_known(_hook_name(name)) and (
                 name == DROPOUT_MASK or not family_of(name).random
             )
-            if affordable and can_race and cost <= _DEAREST_HOOK * seconds:
+            if affordable and can_race and name not in _MADE_OF_PRODUCTS and cost <= _DEAREST_HOOK * seconds:
                 lasting, passing = lasting - cost, passing - cost
                 self.hook({name} - window.hooked)  # Once, so that a review has the last word.
                 window.hooked.add(name)
@@ -211,7 +237,11 @@ class AutoHooks:
         net_seconds: dict[str, float] = {}
         for name, usage in self._usage.copy().items():
             calls = dispatch.take_call_count(name)
-            net = calls * _CALL_UNITS * self._unit + usage.cost_seconds - usage.saved_seconds
+            saved, usage.saved_nanoseconds.value = usage.saved_nanoseconds.value, 0
+            cost = calls * _CALL_UNITS * self._unit + usage.cost_seconds
+            net = cost - usage.saved_seconds - saved / 1e9
+            self._total_seconds += cost
+            usage.useful |= saved > 0
             net_seconds[name] = max(0.0, net)
             self._ledger.credit(max(0.0, -net))
             usage.useless_calls = 0 if usage.useful else usage.useless_calls + calls
@@ -222,10 +252,14 @@ class AutoHooks:
         total = sum(net_seconds.values())
         self._ledger.charge(total)
         excess = total - _HOOKS_PART * self._ledger.share * (now - self._last_review)
+        forgiven = min(max(excess, 0.0), self._grace_seconds)
+        excess, self._grace_seconds = excess - forgiven, self._grace_seconds - forgiven
+        if self._total_seconds > _SECONDS_WORTH_A_BUILD and not _may_be_dispatching():
+            dispatch.consider_build()
         # Twice in a row while there is time, since a kernel's first use costs more than its later ones.
         was_too_dear, self._too_dear, self._last_review = self._too_dear, excess > 0, now
         for name in sorted(net_seconds, key=net_seconds.__getitem__, reverse=True):
-            if excess > 0 and (was_too_dear or self._ledger.allowance < _RESERVE_SECONDS):
+            if excess > 0 and (was_too_dear or self._ledger.allowance_with_loan < _RESERVE_SECONDS):
                 excess -= net_seconds[name]
                 self._unhook(name)
 

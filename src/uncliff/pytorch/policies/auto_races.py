@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from uncliff.model.profile import OperatorProfile
 from uncliff.model.race import Race
 from uncliff.model.units import size
 from uncliff.operators.cost import held_bytes
@@ -17,14 +18,16 @@ from uncliff.process.forked import ForkedWorker
 from uncliff.pytorch.candidates.registry import all_candidates, candidates_for
 from uncliff.pytorch.devices.gpus import gpu_of
 from uncliff.race.grouping import Group
+from uncliff.race.protocol import CheckCandidate
 from uncliff.system.miopen_database import NO_SEARCH
 
 if TYPE_CHECKING:
     from uncliff.race.worker import Worker
 
-_WAKE_SECONDS, _START_SECONDS, _GPU_START_SECONDS = 0.5, 4.0, 8.0
+_WAKE_SECONDS, _START_SECONDS, _GPU_START_SECONDS = 0.3, 4.0, 8.0
 _GPU_RUNTIME_BYTES = 2**30  # A second process's context and libraries.
 _COPIES = 4
+_CHECK_SECONDS = 5.0
 
 
 def with_values(group: Group, operands: Sequence[Tensor | None]) -> Group:
@@ -69,6 +72,25 @@ class AutoRaces:
             return 0.0 if self._cpu_worker.starts_at_once else _START_SECONDS
         return _WAKE_SECONDS if self._forked else _START_SECONDS
 
+    def fault_of(self, operator: OperatorProfile, candidate: str, threads: int) -> str | None:
+        """Has the worker make a winner's checks of a CPU candidate. A crash or a hang is a fault too."""
+        from uncliff.race.worker import WorkerLost
+
+        request, seconds = (
+            CheckCandidate(operator, candidate, threads),
+            _CHECK_SECONDS + operator.call_seconds,
+        )
+        try:
+            return self._for_cpu().ask(request, call_seconds=seconds, total_seconds=2 * seconds).failure
+        except WorkerLost as loss:
+            return loss.detail
+
+    def _for_cpu(self) -> Worker:
+        from uncliff.race.worker import Worker
+
+        self._cpu_worker = self._cpu_worker or Worker(forked=self._forked)
+        return self._cpu_worker
+
     def race(self, group: Group, deadline: float, threads: int) -> Race | None:
         """Returns None where time or memory ran out."""
         # These are slow to import, and a warm start never races.
@@ -78,10 +100,9 @@ class AutoRaces:
         problem = group.leader.problem
         gpu = gpu_of(problem.device)
         skip = [name for name, each in all_candidates().items() if gpu and each.waits_for_device]
+        if all(each.name in skip for each, _ in candidates_for(problem)):  # No worker need start.
+            return Race(problem, group.leader.call_seconds, [])
         if gpu:
-            # With nothing to race, starting a worker would waste many seconds.
-            if all(each.name in skip for each, _ in candidates_for(problem)):
-                return Race(problem, group.leader.call_seconds, [])
             gpu.wait()
             needed = _COPIES * held_bytes(problem) + _GPU_RUNTIME_BYTES
             if gpu.free_bytes() < needed:
@@ -98,7 +119,7 @@ class AutoRaces:
             # Not the fork, which is older than the script's variables.
             worker = Worker(environment=NO_SEARCH if guesses else None)
         else:
-            self._cpu_worker = worker = self._cpu_worker or Worker(forked=self._forked)
+            worker = self._for_cpu()
         scheduler = RaceScheduler(
             worker, deadline - time.monotonic(), threads=threads, unsafe=False, grace_seconds=0.0, skip=skip
         )

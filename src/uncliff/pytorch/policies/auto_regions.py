@@ -6,9 +6,8 @@ import contextlib
 import itertools
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -46,15 +45,18 @@ _LEAST_SPEEDUP = 1.08  # No proof follows, so the margin is wider than a plan's.
 _CALL_IMPL, _TRACER = "_call_impl", "torch._dynamo"
 
 
+# A kind of call is timed on stock until it is due, then takes turns with it, and is served if it wins.
+# One that won in an earlier run is known, and is served once it is due.
+_Stage = Literal["timed", "in trial", "known", "served", "closed"]
+
+
 @dataclass
 class _Account:
     """Holds what is known of one kind of call."""
 
     region: Region  # Until it is traced, its `compile_seconds` are an estimate.
     passes: float
-    is_decided: bool = False
-    starts_at_once: bool = False  # The last run repaid its tracing.
-    is_closed: bool = False
+    stage: _Stage = "timed"
     trial: RegionTrial | None = None
     calls: int = 0
     stock_seconds: float = 0.0  # That all its calls would have taken.
@@ -64,13 +66,14 @@ class _Account:
     opened: float = field(default_factory=time.monotonic)
 
     @property
-    def is_costly(self) -> bool:
+    def is_waiting(self) -> bool:
+        """Tells whether it has cost enough to be traced, and has not been."""
         least = max(_COSTLY_SECONDS, _COSTLY_SHARE * (time.monotonic() - self.opened))
-        return not self.is_closed and self.calls > 2 and self.stock_seconds >= least
+        return self.stage in ("timed", "known") and self.calls > 2 and self.stock_seconds >= least
 
     @property
     def cost_seconds(self) -> float:
-        factor = DYNAMIC_FACTOR if len(self.sizes) > 1 and not self.is_decided else 1
+        factor = DYNAMIC_FACTOR if len(self.sizes) > 1 and self.stage == "timed" else 1
         return factor * self.region.compile_seconds + IMPORT_SECONDS * (_TRACER not in sys.modules)
 
 
@@ -86,22 +89,33 @@ class AutoRegions:
         self._tried: set[str] = set()
         self._untraceable: set[str] = set()
         self._races_before = 0  # Of operators, as the last trial began. They take turns with regions.
-        self._hook({each.region.target for each in self._known.values() if _wins(each.region)})
+        self._inherited_seconds = 0.0  # Of allowance, from earlier runs.
+        self._hook(
+            {it.region.target for it in self._known.values() if _wins(it.region) or it.unspent_seconds}
+        )
 
     def tick(self) -> None:
         accounts = list(self._accounts.values())
-        waiting = [each.cost_seconds for each in accounts if each.is_costly and not each.trial]
+        waiting = [each.cost_seconds for each in accounts if each.is_waiting]
         is_our_turn = self._ledger.races > self._races_before
         is_due = waiting and is_our_turn and _has_room_for_tracer()
         self._ledger.reserved_seconds = min(waiting) if is_due else 0.0
-        useless = {each.region.target for each in accounts if each.is_closed}
-        useless -= {each.region.target for each in accounts if not each.is_closed}
-        self._hook((self._hooked - useless) | set(itertools.islice(self._new_classes(), 1)))
+        useless = {each.region.target for each in accounts if each.stage == "closed"}
+        useless -= {each.region.target for each in accounts if each.stage != "closed"}
+        classes = self._hooked - useless
+        if (name := self._outermost_affordable()) and name not in self._tried:
+            classes.add(name)
+        self._hook(classes)
 
     def save(self) -> None:
-        """Notes for the next run which winners were worth their tracing in this one."""
+        """Notes for the next run which winners were worth their tracing, and what is left for trials."""
+        unspent = round(min(self._ledger.allowance, _LONGEST_TRACE_SECONDS + IMPORT_SECONDS), 1)
         for account in self._accounts.values():
-            if account.is_decided and _wins(region := account.region) and not account.is_closed:
+            could_repay = account.is_waiting and account.stock_seconds > account.cost_seconds
+            if account.stage == "timed" and could_repay and unspent > 0 and _has_room_for_tracer():
+                self._cache.add_region(RegionDecision(account.region, unspent_seconds=unspent))
+            elif account.stage in ("known", "served"):
+                region = account.region
                 repaid = account.stock_seconds * (1 - 1 / region.speedup) > account.cost_seconds
                 if RegionDecision(region, repaid) != self._known.get(region.call):
                     self._cache.add_region(RegionDecision(region, repaid))
@@ -118,43 +132,51 @@ class AutoRegions:
             self._hooked = classes
             self._tried |= classes
 
-    def _new_classes(self) -> Iterator[str]:
-        """Gives the outermost of the running modules that is cheap enough, unless its class has had its chance."""
+    def _outermost_affordable(self) -> str | None:
+        """Names the class of the outermost running module that is cheap enough to trace."""
         most = min(max(self._ledger.allowance, _CHEAP_TRACE_SECONDS), _LONGEST_TRACE_SECONDS)
-        running = [each.f_locals.get("self") for each in frames() if each.f_code.co_name == _CALL_IMPL]
-        for module in reversed(running):
-            if not isinstance(module, nn.Module) or is_layer(module) or not can_hook(module):
-                continue
+        for module in reversed(running_modules()):
             name = type(module).__qualname__
-            if name not in self._untraceable and _tracing_seconds(module) <= most:
-                yield from {name} - self._tried
-                return
+            may_be_region = not is_layer(module) and can_hook(module) and name not in self._untraceable
+            if may_be_region and _tracing_seconds(module) <= most:
+                return name
+        return None
 
     def _handle(self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        account = self._accounts.get(kind.digest) or self._open(kind, module, args, kwargs)
-        if account.is_closed or torch.are_deterministic_algorithms_enabled():
+        if torch.are_deterministic_algorithms_enabled():
             return forward(module, *args, **kwargs)
-        call = (kind, forward, module, args, kwargs)
-        if account.trial is None and self._is_due(account):
-            self._begin(account)
-        if account.trial and not account.is_decided:
+        account = self._accounts.get(kind.digest) or self._open(kind, module, args, kwargs)
+        if account.is_waiting and account.cost_seconds <= self._ledger.allowance:
+            self._begin(account, account.cost_seconds)
+        if account.stage == "in trial":
             self._decide(account)
-        if account.trial is None or account.is_closed:
-            return self._metered(account, *call[1:])
-        if account.is_decided:
-            return self._served(account, account.trial, call)
-        with unobserved():
-            return account.trial(*call)
+        if account.stage == "closed":
+            return forward(module, *args, **kwargs)
+        if account.trial is None:
+            return self._metered(account, forward, module, args, kwargs)
+        with unobserved():  # A trace's guards cover the thread's dispatch keys.
+            if account.stage == "in trial":
+                return account.trial(kind, forward, module, args, kwargs)
+            result, seconds = account.trial.serve(kind, forward, module, args, kwargs)
+        account.stock_seconds += account.passes * seconds * account.region.speedup
+        self._ledger.credit(account.passes * seconds * (account.region.speedup - 1))
+        return result
 
     def _open(self, kind: CallKind, module: nn.Module, args: Any, kwargs: Any) -> _Account:
         seconds = _tracing_seconds(module)
         region = Region("module", type(module).__qualname__, "replay", 1.0, kind.digest, False, seconds)
         account = _Account(region, BOTH_PASSES if _trains(module) else 1.0)
-        if known := self._known.get(kind.digest):
-            account.region, account.is_decided, account.starts_at_once = known.region, True, known.repaid
+        if (known := self._known.get(kind.digest)) and known.unspent_seconds:
+            self._ledger.charge(min(0.0, self._inherited_seconds - known.unspent_seconds))
+            self._inherited_seconds, known = max(self._inherited_seconds, known.unspent_seconds), None
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         is_out_of_reach = seconds > _LONGEST_TRACE_SECONDS or not all(each.is_cpu for each in tensors)
-        account.is_closed = is_out_of_reach or (account.is_decided and not _wins(account.region))
+        if is_out_of_reach or (known and not _wins(known.region)):
+            account.stage = "closed"
+        elif known:
+            account.region, account.stage = known.region, "known"
+            if known.repaid:
+                self._begin(account, 0.0)
         return self._accounts.setdefault(kind.digest, account)
 
     def _metered(self, account: _Account, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -164,30 +186,25 @@ class AutoRegions:
         account.stock_seconds += account.passes * (time.perf_counter() - start)
         if len(account.sizes) < 2:
             account.sizes.add(tuple(it.shape for it in (*args, *kwargs.values()) if _is_dense(it)))
-        if account.calls == _SAMPLED_CALLS:
-            account.is_closed |= account.stock_seconds < _SAMPLED_CALLS * _QUICK_CALL_SECONDS
+        if account.calls == _SAMPLED_CALLS and account.stock_seconds < _SAMPLED_CALLS * _QUICK_CALL_SECONDS:
+            account.stage = "closed"
         return result
 
-    def _is_due(self, account: _Account) -> bool:
-        is_affordable = account.is_costly and account.cost_seconds <= self._ledger.allowance
-        return is_affordable or account.starts_at_once
-
-    def _begin(self, account: _Account) -> None:
+    def _begin(self, account: _Account, booked_seconds: float) -> None:
+        """Lets its next call be traced. What is booked for that keeps other work from taking the same time."""
         with self._ledger.working():
             # A trace would hold up a request or the other ranks, and a script that compiles has made its choice.
-            is_barred = may_have_clients() or is_rank() or uses_compiler()
-            account.is_closed = is_barred or not _has_room_for_tracer()
-        if account.is_closed:
-            return
+            if may_have_clients() or is_rank() or uses_compiler() or not _has_room_for_tracer():
+                account.stage = "closed"
+                return
         account.region = replace(account.region, dynamic=account.region.dynamic or len(account.sizes) > 1)
-        booked = 0.0 if account.starts_at_once else account.cost_seconds
 
         def note(event: RegionEvent) -> None:
-            nonlocal booked
+            nonlocal booked_seconds
             if isinstance(event, RegionTraced):
-                self._ledger.charge(event.seconds - booked)
-                booked, account.tracing_seconds = 0.0, account.tracing_seconds + event.seconds
-                if event.declined and not account.turns and not account.is_decided:
+                self._ledger.charge(event.seconds - booked_seconds)
+                booked_seconds, account.tracing_seconds = 0.0, account.tracing_seconds + event.seconds
+                if event.declined and not account.turns and account.stage == "in trial":
                     self._untraceable.add(account.region.target)
                     self._settle(account, 1.0)
             elif isinstance(event, RegionChecked):
@@ -197,9 +214,10 @@ class AutoRegions:
             elif not (event.backward and current_observer()):  # It slows stock's many operators most.
                 account.turns.append(event)
 
-        self._ledger.charge(booked)
+        self._ledger.charge(booked_seconds)
         self._races_before, self._ledger.reserved_seconds = self._ledger.races, 0.0
         account.trial = RegionTrial([account.region], note)
+        account.stage = "served" if account.stage == "known" else "in trial"
 
     def _decide(self, account: _Account) -> None:
         stock, ours = ([it for it in account.turns if it.strategy == arm] for arm in (None, "replay"))
@@ -218,26 +236,18 @@ class AutoRegions:
     def _settle(self, account: _Account, speedup: float) -> None:
         seconds = round(account.tracing_seconds, 1)
         account.region = replace(account.region, speedup=round(speedup, 2), compile_seconds=seconds)
-        account.is_decided, account.is_closed, account.turns = True, not _wins(account.region), []
+        account.stage, account.turns = "served" if _wins(account.region) else "closed", []
         # The parts of a module that cannot be traced must get their turn in the next run too.
         if account.region.target not in self._untraceable:
             with self._ledger.working():
                 self._known[account.region.call] = decision = RegionDecision(account.region)
                 self._cache.add_region(decision)
 
-    def _served(self, account: _Account, trial: RegionTrial, call: tuple[Any, ...]) -> Any:
-        ((region, runner),) = trial.runners.items()
-        with unobserved():  # A trace's guards cover the thread's dispatch keys.
-            found = runner.find(*call)
-            passes = found and trial.passes(region, *found)
-        if not (found and passes):
-            return call[1](call[2], *call[3], **call[4])
-        start = time.perf_counter()
-        result = runner.run(call[0], *found)
-        seconds, speedup = account.passes * (time.perf_counter() - start), account.region.speedup
-        account.stock_seconds += seconds * speedup
-        self._ledger.credit(seconds * (speedup - 1))
-        return result
+
+def running_modules() -> list[nn.Module]:
+    """Gives the modules whose calls this thread is in, innermost first."""
+    running = (each.f_locals.get("self") for each in frames() if each.f_code.co_name == _CALL_IMPL)
+    return [each for each in running if isinstance(each, nn.Module)]
 
 
 def _wins(region: Region) -> bool:

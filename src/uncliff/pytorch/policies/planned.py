@@ -32,10 +32,11 @@ class PlannedKernels:
         self._machine = machine
         self._warn = warn
         self._warned: dict[str, object] = {}
-        self.use(entries)
+        self.entries, self._index = list(entries), EntryIndex(entries)
 
-    def use(self, entries: list[PlanEntry]) -> None:
-        self.entries, self._index = entries, EntryIndex(entries)
+    def add(self, entry: PlanEntry) -> None:
+        self.entries.append(entry)
+        self._index.add(entry)
 
     @property
     def operators(self) -> set[str]:

@@ -16,7 +16,7 @@ from uncliff.model.race import Entrant, Race, Winner
 from uncliff.model.units import size
 from uncliff.operators import sizes
 from uncliff.operators.cost import held_bytes
-from uncliff.operators.naming import COMPOSITE_OPERATORS
+from uncliff.operators.naming import COMPOSITE_OPERATORS, RECURRENT_OPERATORS
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.candidate import Candidate
 from uncliff.pytorch.candidates.matmul.packed import PackedProduct
@@ -33,13 +33,14 @@ from uncliff.pytorch.racing.operands import make_operands
 from uncliff.pytorch.racing.reference import has_reference
 from uncliff.pytorch.racing.setup import BoundKernel, PackingKernel, RaceSetup, ReusingKernel, in_its_pass
 from uncliff.pytorch.tensors import Kernel, as_tuple, describe, dtype_named
-from uncliff.race.protocol import STOCK, RunRace, TimeWinner
+from uncliff.race.protocol import STOCK, CheckCandidate, RunRace, TimeWinner
 from uncliff.race.serving import Announce
-from uncliff.race.winner import Implementation, compare, is_lean, pick_winner, retimed, warm_seconds
+from uncliff.race.winner import Implementation, compare, fault_of, is_lean, pick_winner, retimed, warm_seconds
 
 # The operands, a second set for the checks, and a result with its copy in stock's layout.
 _COPIES_IN_A_RACE = 3
 _LEAST_REPEAT_SHARE = 0.5
+_FEW_STEPS = 5
 _LEAST_FAULTING_BYTES, _SLOWEST_FAULTING_RATE = 2**23, 2.5e8  # The rate is in bytes a second.
 
 
@@ -96,6 +97,27 @@ def time_winner(request: TimeWinner, announce: Announce) -> list[float] | None:
         )
 
     return in_its_pass(operator, run)
+
+
+def check_candidate(request: CheckCandidate, announce: Announce) -> str | None:
+    """Says why the candidate could not win a race of this problem, however fast it is, or gives None."""
+    operator = _shortened(request.operator)
+    problem, candidate = operator.problem, all_candidates()[request.candidate]
+    _as_in_the_script(operator, request.threads)
+    if not _load(problem) or not has_reference(problem) or (kernel := candidate.build(problem)) is None:
+        return "it cannot be checked on this problem"
+    setup = RaceSetup(operator, announce)
+    bound = _bound(candidate, kernel, operator.outputs or (), setup)
+    return fault_of(bound, BoundKernel(STOCK, setup.stock, setup), setup.reference.rounding_error)
+
+
+def _shortened(operator: OperatorProfile) -> OperatorProfile:
+    """Gives a recurrent layer few steps and samples, since its float64 reference takes seconds."""
+    if operator.problem.operator not in RECURRENT_OPERATORS:
+        return operator
+    few = tuple(min(each, _FEW_STEPS) for each in sizes.sizes_of(operator.problem) or ())
+    other = sizes.resized(operator.problem, operator.outputs or (), few)
+    return replace(operator, problem=other[0], outputs=other[1]) if other else operator
 
 
 def _as_in_the_script(operator: OperatorProfile, threads: int) -> None:

@@ -11,7 +11,7 @@ from uncliff.pytorch.kernels.cpu.library import unavailable_reason
 from uncliff.pytorch.racing.library_trials import list_kernels, time_stock, tune_product
 from uncliff.pytorch.racing.limits import measure_limits
 from uncliff.pytorch.racing.process_trials import time_denormals, time_threads
-from uncliff.pytorch.racing.race import compile_kernels, race, time_winner
+from uncliff.pytorch.racing.race import check_candidate, compile_kernels, race, time_winner
 from uncliff.pytorch.racing.timing import spread_threads
 from uncliff.pytorch.racing.traced_calls import bound
 from uncliff.race import protocol as protocol
@@ -58,6 +58,8 @@ def _answer(request: protocol.Request, announce: Announce) -> protocol.Answer:
             return protocol.Answer()
         case protocol.TimeWinner():
             return protocol.Answer(seconds=time_winner(request, announce))
+        case protocol.CheckCandidate():
+            return protocol.Answer(failure=check_candidate(request, announce))
         case protocol.RunRace():
             return protocol.Answer(race=race(request, announce))
 

@@ -60,7 +60,9 @@ class RegionTrial:
         if _thread.in_trial or is_capturing():
             return forward(module, *args, **kwargs)
         call = (kind, forward, module, args, kwargs)
-        ready = [region for region, runner in self.runners.items() if self._is_ready(region, runner, call)]
+        ready = [
+            region for region, runner in self.runners.items() if self._checked_trace(region, runner, call)
+        ]
         if not ready:  # The regions within it get their chance.
             return forward(module, *args, **kwargs)
         number = next(self._calls)
@@ -83,20 +85,32 @@ class RegionTrial:
         finally:
             _thread.in_trial = False
 
+    def serve(
+        self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any
+    ) -> tuple[Any, float]:
+        """Makes the call by a strategy, with the checks and with no turns. Also gives the strategy's seconds."""
+        for region, runner in self.runners.items():
+            if found := self._checked_trace(region, runner, (kind, forward, module, args, kwargs)):
+                start = time.perf_counter()
+                return runner.run(kind, *found), time.perf_counter() - start
+        return forward(module, *args, **kwargs), 0.0
+
     def _note_tracing(self, region: Region) -> Callable[[float], None]:
         return lambda seconds: self._log(RegionTraced(region.call, region.strategy, seconds))
 
-    def _is_ready(self, region: Region, runner: Runner, call: tuple[Any, ...]) -> bool:
+    def _checked_trace(
+        self, region: Region, runner: Runner, call: tuple[Any, ...]
+    ) -> tuple[Trace, Frame] | None:
         found = runner.find(*call)
-        if found and not self.passes(region, *found):
+        if found and not self._passes(region, *found):
             runner.give_up(call[0])
             found = None
         if runner.why_declined and region not in self._told:
             self._told.add(region)
             self._log(RegionTraced(region.call, region.strategy, 0.0, runner.why_declined))
-        return found is not None
+        return found
 
-    def passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
+    def _passes(self, region: Region, trace: Trace, frame: Frame) -> bool:
         """Checks this use of a trace against stock, if its turn has come."""
         self._uses[id(trace)] += 1
         uses = self._uses[id(trace)]

@@ -1,0 +1,217 @@
+"""Lets uncliff's own CPU kernels take turns with stock on the script's calls, which costs far less than a race."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from uncliff.errors import raise_if_interruption
+from uncliff.inprocess.events import Checked
+from uncliff.model.machine import Machine
+from uncliff.model.plan import Decision, PlanEntry
+from uncliff.model.profile import OperatorProfile
+from uncliff.operators.cost import work
+from uncliff.operators.lookup import family_of
+from uncliff.operators.problem import CONVOLUTIONS, Problem
+from uncliff.operators.sizes import group_range, is_dense
+from uncliff.pytorch.candidates.registry import candidates_for
+from uncliff.pytorch.capture.checking import CallChecks
+from uncliff.pytorch.hooks.observer import unobserved
+from uncliff.pytorch.policies.planned import PlannedKernels
+from uncliff.pytorch.racing.both_passes import output_gradient, with_backward
+from uncliff.pytorch.recurrent.network import gradients_of
+from uncliff.pytorch.tensors import Kernel, TensorOperands
+from uncliff.race.ledger import Ledger
+from uncliff.race.protocol import STOCK
+from uncliff.race.timer import median, timed
+from uncliff.system.threads import is_only_script_thread
+
+_OWN = ("native-", "recurrent-native")
+_SPECIAL_INSTRUCTIONS = "native-matmul-"  # Where a CPU has them, PyTorch's libraries are serious rivals.
+_LEAST_SPEEDUP, _CLEAR_LOSS = 1.06, 0.9
+_MOST_ROUNDS, _MOST_EXTRA_ROUNDS = 7, 3
+_FAR_BEHIND = {
+    2: 1.6,
+    3: 1.25,
+    4: 1.2,
+    5: 1.1,
+    6: 1.1,
+}  # By the rounds so far. Such an arm takes no more turns.
+_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT = 0.05, 4.0  # Such a stock kernel is not waited for twice.
+
+
+@dataclass
+class Calls:
+    """Holds the kernels for the calls of one problem."""
+
+    problem: Problem
+    stock: Kernel
+    kernels: dict[str, Kernel | None] = field(default_factory=dict)  # By candidate.
+    stock_has_run: bool = False
+
+
+def candidates_in_place(operator: OperatorProfile) -> list[str]:
+    """Names the candidates for a trial. There are none for a problem that needs a whole race."""
+    problem, outputs = operator.problem, operator.outputs
+    if problem.device_type != "cpu" or not outputs or not all(is_dense(each) for each in outputs if each):
+        return []
+    entered = [each for each, _ in candidates_for(problem)]
+    own = [each for each in entered if each.name.startswith(_OWN)]
+    saves_arithmetic = any(each.fewer_flops and each not in own for each in entered)
+    if saves_arithmetic or any(each.name.startswith(_SPECIAL_INSTRUCTIONS) for each in own):
+        return []
+    return [each.name for each in own]
+
+
+class KernelTrial:
+    """Handles the calls of one group of sizes. Each candidate is checked against stock before its first turn."""
+
+    def __init__(self, operator: OperatorProfile, names: list[str], machine: Machine, ledger: Ledger) -> None:
+        self.operator, self._unchecked = operator, names
+        self.lock = threading.Lock()  # A thread that finds it taken runs stock.
+        self._ledger, self._machine = ledger, machine
+        self._planned: dict[str, PlannedKernels] = {}
+        # Of each turn, for one unit of work.
+        self._seconds: dict[str, list[float]] = {STOCK: []}
+        self._arms = [STOCK]  # Those that still take turns.
+        self._order = random.Random(0)  # No pattern of layers falls in step with it.
+        # Both passes of a composite operator can be timed only in calls of their own.
+        self.makes_extra_calls = bool(gradients_of(operator.problem))
+
+    @property
+    def next_to_check(self) -> str | None:
+        return next(iter(self._unchecked), None)
+
+    @property
+    def had_rivals(self) -> bool:
+        """Tells whether any candidate has passed its checks."""
+        return bool(self._planned)
+
+    def check(self, calls: Calls, operands: TensorOperands) -> Any:
+        """Makes the call on stock, and compares the next candidate with it."""
+        name, draws = self.next_to_check, family_of(calls.problem.operator).random
+        if name is None or (draws and not is_only_script_thread()):  # The random state cannot be put back.
+            return calls.stock(*operands)
+        problem, outputs = self.operator.problem, self.operator.outputs or ()
+        entry = PlanEntry(name, 1.0, problem, outputs, group_range(problem))
+        planned = PlannedKernels([entry], self._machine, lambda message: self.drop(name))
+        found: list[Checked] = []
+        results: list[tuple[Any, float]] = []
+
+        def stock(*given: Any) -> Any:
+            results.append(timed(lambda: calls.stock(*given)))
+            return results[0][0]
+
+        try:
+            with self._ledger.working():
+                if both := CallChecks(planned, found.append, may_draw=draws).kernel_for(
+                    calls.problem, lambda: stock
+                ):
+                    both(*operands)
+        except Exception as error:  # Such as no memory for a second result. Stock raises its own below.
+            raise_if_interruption(error)
+            self.drop(name)
+        if name in self._unchecked and (found or calls.problem == problem):
+            self._unchecked.remove(name)
+            if found and found[0].passed:
+                self._planned[name], self._seconds[name] = planned, []
+                self._arms.append(name)
+        if not results:
+            return calls.stock(*operands)
+        self._ledger.charge(-results[-1][1])  # That call was the script's own.
+        calls.stock_has_run = True
+        return results[-1][0]
+
+    def drop(self, name: str) -> None:
+        for names in (self._unchecked, self._arms):
+            if name in names:
+                names.remove(name)
+        self._planned.pop(name, None)
+
+    def take_turn(self, calls: Calls, operands: TensorOperands) -> Any:
+        fewest = min(len(self._seconds[each]) for each in self._arms)
+        name = self._order.choice([each for each in self._arms if len(self._seconds[each]) == fewest])
+        if name != STOCK and name not in calls.kernels:
+            with self._ledger.working():
+                calls.kernels[name] = self._planned[name].kernel_for(calls.problem, lambda: calls.stock)
+        if (kernel := calls.stock if name == STOCK else calls.kernels[name]) is None:
+            return calls.stock(*operands)
+        amount = work(calls.problem)
+        if self.makes_extra_calls:
+            self._time_both_passes(name, with_backward(calls.problem, kernel), operands, amount)
+            return calls.stock(*operands)
+        if name == STOCK and not calls.stock_has_run and calls.problem.operator in CONVOLUTIONS:
+            with self._ledger.working():  # Stock prepares a kernel at each new size, which may come again.
+                kernel(*operands)
+        with unobserved():
+            result, seconds = _own_seconds(kernel, operands)
+        calls.stock_has_run |= name == STOCK
+        if stock_seconds := self._seconds[STOCK]:
+            self._ledger.charge(max(0.0, seconds - max(stock_seconds) * amount) * (name != STOCK))
+        self._note(name, seconds / amount)
+        return result
+
+    def _time_both_passes(self, name: str, kernel: Kernel, operands: TensorOperands, amount: int) -> None:
+        try:
+            with self._ledger.working(), unobserved():
+                self._note(name, _own_seconds(kernel, operands)[1] / amount)
+        except Exception as error:
+            raise_if_interruption(error)
+            self._arms = [STOCK]
+        finally:
+            output_gradient.cache_clear()
+
+    def _note(self, name: str, seconds: float) -> None:
+        self._seconds[name].append(seconds)
+        rounds = min((len(self._seconds[each]) for each in self._arms), default=0)
+        if not rounds or any(len(self._seconds[each]) > rounds for each in self._arms):
+            return
+        least = {each: min(self._seconds[each]) for each in self._arms}
+        best = min(
+            median(self._seconds[each]) for each in self._arms
+        )  # A kernel's time may depend on the data.
+        if behind := _FAR_BEHIND.get(rounds):
+            self._arms = [each for each in self._arms if least[each] <= behind * best]
+        elif least.get(STOCK, 0.0) > max(
+            _OUT_OF_SIGHT * best, _SLOW_STOCK_SECONDS / work(self.operator.problem)
+        ):
+            self._arms.remove(STOCK)
+
+    def decision(self) -> Decision | None:
+        """Gives None while the trial goes on. A decision for stock is final only if no candidate came near."""
+        most = _MOST_EXTRA_ROUNDS if self.makes_extra_calls else _MOST_ROUNDS
+        if self._unchecked or (
+            len(self._arms) > 1 and any(len(self._seconds[it]) < most for it in self._arms)
+        ):
+            return None
+        problem = self.operator.problem
+        typical = {name: _typical(self._seconds[name]) for name in self._planned if self._seconds[name]}
+        if not typical or not self._seconds[STOCK]:
+            return Decision(problem)
+        stock, best = _typical(self._seconds[STOCK]), min(typical, key=typical.__getitem__)
+        if (speedup := stock / typical[best]) < _LEAST_SPEEDUP:
+            return Decision(problem, None, speedup < _CLEAR_LOSS)
+        entry = replace(self._planned[best].entries[0], speedup=round(speedup, 2))
+        return Decision(problem, entry, True, stock * work(problem))
+
+
+def _own_seconds(kernel: Kernel, operands: TensorOperands) -> tuple[Any, float]:
+    """Times a call. On one thread, it leaves out the time that other processes took from it."""
+    clock = (
+        time.thread_time if sys.platform == "linux" and torch.get_num_threads() == 1 else time.perf_counter
+    )
+    start = clock()
+    result = kernel(*operands)
+    return result, max(clock() - start, 1e-7)
+
+
+def _typical(seconds: list[float]) -> float:
+    """Gives a time a little below the median, since noise only ever adds to it."""
+    return sorted(seconds)[(len(seconds) - 1) * 2 // 5]
