@@ -21,7 +21,7 @@ from uncliff.run.proof.confirm import Confirmer, RepeatFailed
 from uncliff.run.recording.recording import Recording
 
 _LEAST_SPEEDUP = 1.03
-_COSTLY_SHARE = 0.04
+_COSTLY_SHARE = 0.025
 
 
 def try_winners_in_model(evidence: Evidence, confirmer: Confirmer) -> None:
@@ -44,13 +44,17 @@ def try_optimizer_forms(evidence: Evidence, confirmer: Confirmer) -> None:
     # Ranks that rounded their updates differently would drift apart.
     if not costly or confirmer.has_mixed_ranks or not confirmer.can_afford(runs=2):
         return
+    own = {each.problem for each in operators}
+    # The rest of the step has its winners, so that the run is short.
+    others = [entry for entry in evidence.plan.entries if entry.problem not in own]
     try:
-        run = confirmer.repeat("Racing the optimizer's forms", "optimizers", None)
+        plan = Plan(machine=evidence.plan.machine, entries=others) if others else None
+        run = confirmer.repeat("Racing the optimizer's forms", "optimizers", plan)
     except RepeatFailed:
         return
     if not (trials := optimizer_trials(run.events(Updated))):
         return
-    replaced = {each.problem for each in operators if any(trial.rule != CLIPPING for trial in trials)}
+    replaced = own if any(trial.rule != CLIPPING for trial in trials) else set()
     why = "the optimizer's update is replaced as a whole"
     evidence.races = [
         without_winner(race, why) if race.problem in replaced else race for race in evidence.races
