@@ -29,8 +29,8 @@ from uncliff.pytorch.kernels.cpu.convolution.depthwise import (
     grouped_kernel,
     has_many_groups,
 )
-from uncliff.pytorch.kernels.cpu.convolution.karatsuba import karatsuba_kernel, repays_its_mixing
 from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
+from uncliff.pytorch.kernels.cpu.convolution.toom_cook import repays_its_mixing, toom_cook_kernel
 from uncliff.pytorch.kernels.cpu.convolution.winograd import (
     has_enough_channels,
     repays_its_transforms,
@@ -78,11 +78,11 @@ CANDIDATES = (
         risk=SPREADS_ROUNDING,
     ),
     native_candidate(
-        name="native-karatsuba",
-        title="native convolution with paired taps",
-        reason="the direct method does up to a third more multiplications than this layer needs",
+        name="native-toom-cook",
+        title="native Toom-Cook convolution",
+        reason="the direct method does a fifth to three fifths more multiplications than this layer needs",
         operators=CONVOLUTIONS,
-        build=karatsuba_kernel,
+        build=toom_cook_kernel,
         promising=_of_layer(repays_its_mixing),
         fewer_flops=True,
     ),

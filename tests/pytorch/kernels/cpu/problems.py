@@ -282,7 +282,7 @@ def paired_tap_cases(seed: int, layers: int) -> Iterator[Case]:
             batch=rng.choice((1, 2, 3)),
             channels=(rng.choice((16, 48)), rng.choice((16, 32))),
             groups=1,
-            size=(taps + rng.choice((0, 3, rng.randint(0, 200))),),
+            size=(taps + rng.choice((0, 3, rng.randint(0, 200), 400 * stride)),),
             kernel=(taps,),
             dtype=rng.choice((torch.float16, torch.bfloat16)),
             layout=rng.choice(("contiguous", "channels-last", "permuted", "sliced")),

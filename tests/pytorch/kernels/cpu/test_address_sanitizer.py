@@ -21,8 +21,8 @@ from tests.pytorch.regions.replay import graphs
 from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
-from uncliff.pytorch.kernels.cpu.convolution.karatsuba import karatsuba_kernel
 from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
+from uncliff.pytorch.kernels.cpu.convolution.toom_cook import toom_cook_kernel
 from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
@@ -81,7 +81,7 @@ def exercise(path: Path) -> None:
                 for each in (Arithmetic if name == "portable" else ())
             ),
             (problems.any_winograd_kernel, problems.signal_cases(seed, layers=15)),
-            (karatsuba_kernel, problems.paired_tap_cases(seed, layers=8)),
+            (toom_cook_kernel, problems.paired_tap_cases(seed, layers=8)),
             (grouped_kernel, problems.grouped_cases(seed, layers=4)),
             (planar_kernel, problems.planar_cases(seed, layers=20)),
             (batch_norm_kernel, problems.batch_norm_cases(seed, 20)),

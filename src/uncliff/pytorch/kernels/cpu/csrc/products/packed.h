@@ -43,7 +43,8 @@ typedef struct {
 
 typedef Vector PackedSums[PACKED_ROWS][PACKED_VECTORS];
 
-INLINE void packed_step(PackedSums sums, const float *const *left, i64 at, const float *panel, const int rows) {
+INLINE void packed_step(PackedSums sums, const float *const *left, i64 at, const float *panel,
+                        const int rows) {
     Vector right[PACKED_VECTORS];
     UP_TO_FOUR(v, PACKED_VECTORS, right[v] = load(panel + v * LANES));
     UP_TO_FOUR(r, rows, {
@@ -88,7 +89,8 @@ OUTLINE void multiply_packed_tile(const PackedTile *tile, i64 rows) {
  * each product with the panels that the last one left in the caches. The result is the same. */
 static void multiply_packed(float *sums, i64 sums_stride, const float *left, i64 rows, const Packed *packed,
                             bool descending) {
-    const i64 depth = packed->depth, panel_floats = depth * PACKED_COLUMNS, passes = ceil_divide(rows, PACKED_ROWS);
+    const i64 depth = packed->depth, panel_floats = depth * PACKED_COLUMNS,
+              passes = ceil_divide(rows, PACKED_ROWS);
     PackedTile tile = {.left_stride = depth, .sums_stride = sums_stride};
     tile.ahead_step = ROUND_BYTES / passes;
     memset(sums, 0, rows * sums_stride * sizeof(float));
@@ -98,8 +100,10 @@ static void multiply_packed(float *sums, i64 sums_stride, const float *left, i64
             tile.depth = lesser(PACKED_DEPTH, depth - at);
             tile.right = packed->values + panel * panel_floats + at * PACKED_COLUMNS;
             const bool turns = descending && panel > 0 && at + tile.depth == depth;
-            tile.ahead = (const char *)(tile.right + tile.depth * PACKED_COLUMNS - (turns ? 2 * panel_floats : 0));
-            for (i64 top = 0; top < rows; top += PACKED_ROWS, tile.ahead += tile.depth / PACKED_STEPS * tile.ahead_step) {
+            tile.ahead =
+                (const char *)(tile.right + tile.depth * PACKED_COLUMNS - (turns ? 2 * panel_floats : 0));
+            for (i64 top = 0; top < rows;
+                 top += PACKED_ROWS, tile.ahead += tile.depth / PACKED_STEPS * tile.ahead_step) {
                 tile.left = left + top * depth + at;
                 tile.sums = sums + top * sums_stride + panel * PACKED_COLUMNS;
                 multiply_packed_tile(&tile, rows - top);

@@ -202,10 +202,11 @@ static void multiply_step(const Sweep *sweep, const Part *part, i64 step) {
         multiply_packed(part->sums, sweep->sums_stride, left, part->samples, &part->weights, step % 2);
         return;
     }
-    const Product product = {problem->backward ? 1 : problem->gates, part->samples, part->units, depth,
-                             .strides = {{0, depth, 1},
-                                         {size * size, problem->backward ? size : 1, problem->backward ? 1 : size},
-                                         {part->units, sweep->sums_stride, 1}}};
+    const Product product = {
+        problem->backward ? 1 : problem->gates, part->samples, part->units, depth,
+        .strides = {{0, depth, 1},
+                    {size * size, problem->backward ? size : 1, problem->backward ? 1 : size},
+                    {part->units, sweep->sums_stride, 1}}};
     void *const tensors[PRODUCT_TENSORS] = {left, own_weights(sweep, part), part->sums};
     multiply_share(&product, tensors, 0, 1, part->workspace);
 }

@@ -37,18 +37,22 @@ INLINE void update(const AdamJob *job, i64 first, i64 count, const i64 dtype) {
         const i64 lanes = count - i * LANES, byte = i * LANES * item_bytes(dtype);
         const Vector gradient = load_some(at[GRADIENT] + byte, dtype, lanes);
         const Vector old = load_some(at[FIRST_MOMENT] + byte, dtype, lanes);
-        const Vector mean = multiply_add(first_weight, subtract(gradient, old), from_gradient ? gradient : old);
-        const Vector kept = rounded(multiply(load_some(at[SECOND_MOMENT] + byte, dtype, lanes), second_beta), dtype);
+        const Vector mean =
+            multiply_add(first_weight, subtract(gradient, old), from_gradient ? gradient : old);
+        const Vector kept =
+            rounded(multiply(load_some(at[SECOND_MOMENT] + byte, dtype, lanes), second_beta), dtype);
         const Vector square = multiply_add(multiply(second_weight, gradient), gradient, kept);
         store_some(at[FIRST_MOMENT] + byte, dtype, lanes, mean);
         store_some(at[SECOND_MOMENT] + byte, dtype, lanes, square);
         changes[i] = multiply(step, rounded(mean, dtype)), roots[i] = rounded(square, dtype);
     }
-    for (i64 i = 0; i * LANES < count; i++) roots[i] = divide(rounded(square_root(roots[i]), dtype), correction);
+    for (i64 i = 0; i * LANES < count; i++)
+        roots[i] = divide(rounded(square_root(roots[i]), dtype), correction);
     for (i64 i = 0; i * LANES < count; i++) roots[i] = rounded(add(rounded(roots[i], dtype), epsilon), dtype);
     for (i64 i = 0; i * LANES < count; i++) {
         char *parameter = element(at[PARAMETER], dtype, i * LANES);
-        const Vector decayed = rounded(multiply(load_some(parameter, dtype, count - i * LANES), decay), dtype);
+        const Vector decayed =
+            rounded(multiply(load_some(parameter, dtype, count - i * LANES), decay), dtype);
         store_some(parameter, dtype, count - i * LANES, add(decayed, divide(changes[i], roots[i])));
     }
 }

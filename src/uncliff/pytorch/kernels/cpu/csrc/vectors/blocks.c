@@ -78,7 +78,8 @@ INLINE void gather_rows(float *to, i64 stride, Block block, const i64 dtype) {
 
 /* A transposition touches a few lines of many distant columns, which no processor foresees. */
 INLINE void fetch_columns(Block block, i64 first, const i64 dtype) {
-    const i64 bytes = lesser(lesser(block.rows->run, block.row_count) * item_bytes(dtype), MOST_FETCHED_BYTES);
+    const i64 bytes =
+        lesser(lesser(block.rows->run, block.row_count) * item_bytes(dtype), MOST_FETCHED_BYTES);
     for (i64 c = first; bytes >= CACHE_LINE / 2 && c < lesser(first + LANES, block.column_count); c++) {
         const char *start = element(block.base, dtype, block.rows->offset + block.columns[c].offset);
         for (i64 byte = 0; byte < bytes; byte += CACHE_LINE) PREFETCH_NEAR(start + byte);

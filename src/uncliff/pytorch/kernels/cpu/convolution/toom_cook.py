@@ -1,6 +1,6 @@
-"""Computes wide 1-D convolutions in half precision, with up to a quarter fewer multiplications.
+"""Computes wide 1-D convolutions in half precision, with up to three eighths fewer multiplications.
 
-Its sums are in float32, and a result's error follows the terms of the neighbouring tap as well as its own.
+Its sums are in float32, and a result's error follows the terms of its neighbours as well as its own.
 Only half precision leaves room for that.
 """
 
@@ -23,13 +23,13 @@ from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
 from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.tensors import Kernel
 
-_MAX_TAPS, _MAX_WEIGHTS = 32, 1 << 23  # Mixed, the weights take 6 bytes each.
+_MAX_TAPS, _MAX_WEIGHTS = 32, 1 << 22  # Mixed, the weights take up to 10 bytes each.
 _CHANNEL_MULTIPLE = 16  # The widest vector.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 128, 128
 _KEPT_PLANES_BYTES = 24 << 20
 
 
-def karatsuba_kernel(problem: Problem) -> Kernel | None:
+def toom_cook_kernel(problem: Problem) -> Kernel | None:
     return convolution_kernel(problem, _plan)
 
 
@@ -54,7 +54,7 @@ def _fits(each: PassTensors) -> bool:
 def _plan(each: PassTensors) -> Compute | None:
     if not _fits(each):
         return None
-    launch = launcher("karatsuba", each.encode(), CONVOLUTION_TENSORS, _KEPT_PLANES_BYTES)
+    launch = launcher("toom_cook", each.encode(), CONVOLUTION_TENSORS, _KEPT_PLANES_BYTES)
     mixed = launch_or_redo(launch, each, plan_direct)
     if each.direction is not Direction.WEIGHT_GRADIENT:
         return mixed
