@@ -1,13 +1,19 @@
 """Regions with native replay, on small models from Transformers, and through the real command."""
 
+import contextlib
+import io
 import json
 import sys
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
+from uncliff.model.plan import Region
 from uncliff.pytorch.regions import modules
+from uncliff.pytorch.regions.optimizers import apply_optimizer_regions
 from uncliff.pytorch.regions.strategy import STRATEGIES
 
 pytestmark = pytest.mark.skipif(not modules.is_supported(), reason="regions need a newer PyTorch")
@@ -35,6 +41,63 @@ def test_a_loss_curve_of_200_steps_with_dropout_follows_stocks():
     with modules.running(type(model.model.layers[0]), STRATEGIES["replay"], dynamic=True) as runner:
         assert_close(losses(model), stock, rtol=2e-3, atol=1e-4)
     assert (runner.traces, runner.served, stock[-1] < stock[0] / 10) == (1, 400, True)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.SiLU())
+
+    def forward(self, x):
+        return x + nn.functional.dropout(self.layers(x), 0.1)
+
+
+def test_a_checkpoint_from_the_middle_of_200_steps_resumes_without_uncliff():
+    def train(model, optimizer):
+        curve = []
+        for _ in range(100):
+            images = torch.randn(4, 4, 4, 4)
+            curve.append(loss := nn.functional.mse_loss(model(images), images.flip(1)))
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+        return torch.stack(curve).detach()
+
+    def run(is_planned):
+        torch.manual_seed(0)
+        model, saved = Residual(), io.BytesIO()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        with contextlib.ExitStack() as undo:
+            if is_planned:
+                runner = undo.enter_context(modules.running(Residual, STRATEGIES["replay"]))
+                apply_optimizer_regions(
+                    [Region("optimizer", it, "fused", 2.0) for it in ("adam", "adamw")], undo
+                )
+            first = train(model, optimizer)
+            torch.save((model, optimizer, torch.get_rng_state()), saved)
+        assert not is_planned or runner.served == 100
+        assert b"uncliff" not in saved.getvalue()
+        model, optimizer, state = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+        torch.set_rng_state(state)
+        return first, train(model, optimizer), model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_close(run(True), run(False), rtol=1e-3, atol=1e-4, check_stride=True)
+
+
+def test_a_fused_layer_accumulates_under_autocast_and_checkpointing():
+    def gradients():
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
+        for _ in range(2):
+            x = torch.randn(2, 6, 16, requires_grad=True)
+            with torch.autocast("cpu"):
+                y = checkpoint(layer, x, use_reentrant=True)
+            y.backward(torch.randn_like(y))
+        return torch.cat([each.grad.flatten() for each in layer.parameters()]), torch.rand(2)
+
+    stock, stocks_numbers = gradients()
+    with modules.running(nn.TransformerEncoderLayer, STRATEGIES["replay"]) as runner:
+        ours, numbers = gradients()
+    assert (ours - stock).norm() < 0.02 * stock.norm()
+    assert (runner.served, numbers.tolist()) == (4, stocks_numbers.tolist())
 
 
 def test_decoding_takes_one_trace_for_all_layers_and_lengths():
