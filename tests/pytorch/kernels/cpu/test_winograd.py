@@ -59,6 +59,21 @@ def test_a_non_finite_value_does_not_spread_to_its_patch(value: float) -> None:
         case.tensors[1 if case.operator == WEIGHT_GRADIENT else 0][1, 2, 4, 4] = 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [9, 46])
+def test_a_half_weight_gradient_keeps_each_error_small_beside_its_own_terms(dtype, layout, size) -> None:
+    (case,) = (each for each in layer_passes(channels=20, size=size) if each.operator == WEIGHT_GRADIENT)
+    gradient, image, weight = (each.clone() for each in case.tensors)
+    image[:, 3, 1:] = 0  # The filter's last row never meets this channel.
+    image[:, 5, 4, 4], gradient[:, 7] = 2.0**12, 0
+    gradient[:, 7, 6, 6] = 1  # No tap reaches from here to the large value.
+    tensors = tuple(each.to(dtype, memory_format=layout) for each in (gradient / 4, image, weight))
+    hard = Case(WEIGHT_GRADIENT, tensors, case.options)
+    error = winograd_kernel(hard.problem)(*tensors)[0] - hard.in_float64()[0]
+    assert (error.abs() <= torch.finfo(dtype).eps * hard.in_float64(torch.abs)[0]).all()
+
+
 def test_random_signals(instruction_set: str) -> None:
     for case in problems.signal_cases(library.INSTRUCTION_SETS.index(instruction_set), layers=30):
         check(winograd_kernel, case, mixes=True)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from uncliff.operators.convolution import Convolution
-from uncliff.operators.problem import Problem
+from uncliff.operators.problem import HALF_DTYPES, WEIGHT_GRADIENT, Problem
 from uncliff.pytorch.kernels.cpu import operands
 from uncliff.pytorch.kernels.cpu.convolution.dense import plan_direct
 from uncliff.pytorch.kernels.cpu.convolution.layer import (
@@ -33,13 +33,15 @@ _MAX_SIGNAL_CHANNELS, _MAX_SIGNAL_WEIGHTS, _MAX_SIGNAL_DILATION = 128, 1 << 20, 
 
 
 def winograd_kernel(problem: Problem) -> Kernel | None:
-    """Builds the forward pass or the input gradient."""
+    """Builds the forward pass, the input gradient or, in half precision, the weight gradient."""
+    if problem.operator == WEIGHT_GRADIENT and problem.dtype in HALF_DTYPES:
+        return convolution_kernel(problem, _plan_weight_gradient)
     return convolution_kernel(problem, plan_winograd)
 
 
 def winograd_weight_kernel(problem: Problem) -> Kernel | None:
-    """Builds the weight gradient, in which a tap's error depends on inputs that only other taps meet."""
-    return convolution_kernel(problem, _plan_weight_gradient)
+    """Builds float32's weight gradient, in which a tap's error depends on inputs that only other taps meet."""
+    return None if problem.dtype in HALF_DTYPES else convolution_kernel(problem, _plan_weight_gradient)
 
 
 def has_enough_channels(layer: Convolution) -> bool:

@@ -11,21 +11,22 @@
 
 typedef struct {
     Side source, target;
-    i64 padding[3], run_patches, runs_across, runs_down, runs;
+    i64 batch, padding[3], run_patches, runs_across, runs_down, runs;
 } Patching;
 
 /* What a thread needs to move runs. */
 typedef struct {
     float tile[PATCH * MAX_RUN_WIDTH * LANES];
     Step positions[MAX_RUN_WIDTH];
-    bool saw_non_finite;
+    bool gave_up;
 } RunSpace;
 
 /* The input gradient is a forward pass over the output gradient, with the taps reversed. */
 static Patching plan_patches(const Layer *layer, const Call *call) {
     const Side input = input_side(layer, call), output = output_side(layer, call);
     const bool backward = layer->direction == INPUT_GRADIENT;
-    Patching plan = {.source = backward ? output : input, .target = backward ? input : output};
+    Patching plan = {
+        .source = backward ? output : input, .target = backward ? input : output, .batch = layer->batch};
     for (int axis = HEIGHT; axis <= WIDTH; axis++)
         plan.padding[axis] = backward ? TAPS - 1 - layer->padding[axis] : layer->padding[axis];
     const i64 across = ceil_divide(plan.target.size[WIDTH], PATCH_STEP);
