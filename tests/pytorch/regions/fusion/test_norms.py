@@ -28,6 +28,22 @@ def test_a_residual_block_trains_with_no_operator_between_its_norms():
     assert not counts["aten.relu"] and not counts["aten.threshold_backward"]
 
 
+def light_activations(x, first, second, third):
+    return F.hardswish(third(F.silu(second(F.relu6(first(x), inplace=True)), inplace=True)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_activations_of_mobile_networks_take_no_pass_of_their_own(dtype):
+    block = block_of(light_activations, *(nn.BatchNorm2d(3) for _ in range(3)))
+    for norm in block.held:
+        norm.weight.data *= 8  # So that each bound is passed.
+    calls = ([leaf(*shape, dtype=dtype)] for shape in [(2, 3, 5, 7), (5, 3, 2, 2)])
+    counts = fused(block, *calls, dynamic=True)
+    assert counts["uncliff.batch_norm_backward"] == 3
+    left = [name for name in counts if "hard" in name or "silu" in name]
+    assert not [name for name in left if dtype == torch.float32 or "backward" in name]
+
+
 def other_endings(x, y, batch, instance):
     shared = batch(x)
     return (

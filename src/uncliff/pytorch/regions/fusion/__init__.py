@@ -32,6 +32,7 @@ _BEFORE_AUTOGRAD = (
 )
 _AFTER_AUTOGRAD = (
     dropout.dropout,
+    products.idle_padding,
     norms.batch_norm_backward,
     norms.batch_norm,
     norms.batch_norm_backward,  # Again, since the saved statistics have their true dtype only now.

@@ -81,12 +81,14 @@ def batch_norm_backward(node: Node) -> None:
 def _norm_before(at: Any, slope: Epilogue, input: Any, mean: Any) -> Node | None:
     """Gives the forward node, if the slope is taken at its output and the backward pass can repeat that exactly."""
     at = tails.undetached(at)
+    if at.target is aten.clone.default:  # An activation that works in place keeps a copy.
+        at = at.args[0]
     if slope.activation is Activation.RELU and at.target is aten.relu.default:
         at = at.args[0]
     if not at.target is mean.target is operator.getitem or at.args != (mean.args[0], 0):
         return None
     forward: Node = at.args[0]
-    is_exact = value(input).dtype == value(mean).dtype == torch.float32
+    is_exact = value(mean).dtype == torch.float32
     return forward if is_exact and forward.target in _TRAINING and forward.args[0] is input else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -69,6 +70,18 @@ def convolution(node: Node) -> None:
         tail, insert, insert(operator, input, weight, bias, *geometry, order, scale, *tail.arguments)
     )
     tails.erase_unused(tail.last)
+
+
+def idle_padding(node: Node) -> None:
+    """Drops the copy that pads a convolution's input by nothing, as TensorFlow's "same" padding of 1x1 layers does."""
+    require(node.target is aten.constant_pad_nd.default)
+    given: Any = node.args[0]
+    require(all(each == 0 for each in tree_leaves(node.args[1])) and tails.lie_alike(node, given))
+    convolutions = aten.convolution.default, aten.convolution_backward.default
+    is_gradient = given.target is getitem and given.args[0].target in convolutions and nodes.only_user(given)
+    require(is_gradient or all(each.target in convolutions for each in node.users))
+    node.replace_all_uses_with(given)
+    tails.erase_unused(node)
 
 
 def _is_signal(node: Node) -> bool:

@@ -32,6 +32,8 @@ _SLOPES = {
     aten.leaky_relu_backward.default: Activation.LEAKY_RELU,
     aten.gelu_backward.default: Activation.GELU,
     aten.silu_backward.default: Activation.SILU,
+    aten.hardtanh_backward.default: Activation.RELU6,
+    aten.hardswish_backward.default: Activation.HARDSWISH,
 }
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 

@@ -115,13 +115,7 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
     """Plans the forward pass or the input gradient."""
     backward = each.direction is Direction.INPUT_GRADIENT
     work = [
-        (
-            piece.staging,
-            [
-                contraction_launcher(_mapping_contraction(each, piece, sweeps))
-                for sweeps in itertools.product(*piece.sweeps)
-            ],
-        )
+        (piece.staging, [contraction_launcher(_mapping_contraction(each, piece, it)) for it in _choices(piece)])
         for piece in pieces
     ]
 
@@ -141,6 +135,13 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
                 launch(staged.data_ptr(), *addresses)
 
     return compute
+
+
+def _choices(piece: _Piece) -> list[Sequence[Sweep]]:
+    """Lists the choices of a sweep per axis. The gaps that no tap reaches are filled at once, in the order of memory."""
+    choices: list[Sequence[Sweep]] = list(itertools.product(*piece.sweeps))
+    reached = [sweeps for sweeps in choices if all(each.taps for each in sweeps)]
+    return choices if len(reached) == len(choices) else [[*map(windows.covering, piece.sweeps)], *reached]
 
 
 def _mapping_contraction(each: PassTensors, piece: _Piece, sweeps: Sequence[Sweep]) -> Contraction:

@@ -87,6 +87,12 @@ def _continues(earlier: Sweep, later: Sweep) -> bool:
     return alike and (later.taps == 0 or later.weight == earlier.weight + earlier.phases)
 
 
+def covering(sweeps: list[Sweep]) -> Sweep:
+    """Gives a sweep with no taps, over all the targets of these."""
+    positions = sum(each.positions * each.phases for each in sweeps)
+    return replace(sweeps[0], positions=positions, phases=1, taps=0, target_step=1)
+
+
 def source_range(sweeps: list[Sweep]) -> range:
     """Gives the positions that are read, padding included."""
     ends = [

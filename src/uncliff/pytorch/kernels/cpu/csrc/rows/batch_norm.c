@@ -3,6 +3,7 @@
 #include "products/epilogue.h"
 #include "rows/tensors.h"
 #include "threads.h"
+#include "vectors/sigmoids.h"
 #include "vectors/sums.h"
 
 /* The new statistics may be the running ones. RESIDUAL and BEFORE_ACTIVATION are the epilogue's OTHER and
@@ -95,42 +96,100 @@ static Line forward_line(const BatchNormJob *job, i64 channel, double mean, doub
     return (Line){(float)mean, slope, read_parameter(job, shift, channel, 0), 0};
 }
 
-/* ReLU in float32 is so common, and so light, that it has loops of its own. Their last vector overlaps the
- * one before. */
-static bool rectifies_directly(const BatchNormJob *job) {
-    const BatchNorm *layer = job->layer;
+/* The activations that usually follow a batch norm have loops of their own, which take one pass. RELU6 stands
+ * for RELU too. Their last vector overlaps the one before. */
+static int direct_activation(const BatchNormJob *job) {
+    const Epilogue *epilogue = &job->layer->epilogue;
     const bool keeps = job->call->tensors[BEFORE_ACTIVATION] && !job->call->tensors[GRADIENT];
-    return layer->dtype == FLOAT32 && layer->positions >= LANES && layer->epilogue.activation == RELU &&
-           layer->epilogue.combination != ADD_AFTER && !keeps;
+    if (epilogue->combination == ADD_AFTER || keeps) return IDENTITY;
+    if (epilogue->activation == RELU || epilogue->activation == RELU6) return RELU6;
+    return epilogue->activation == SILU || epilogue->activation == HARDSWISH ? (int)epilogue->activation
+                                                                             : IDENTITY;
 }
 
-INLINE void rectify(float *to, Line line, const float *input, const float *residual, i64 positions) {
+/* A NaN bounds nothing, not even infinity. */
+static Vector upper_bound(const BatchNormJob *job) {
+    return broadcast(job->layer->epilogue.activation == RELU ? NAN : 6);
+}
+
+INLINE Vector clamped(Vector x, Vector bound) {
+    return choose(is_at_least(x, bound), bound, maximum(broadcast(0), x));
+}
+
+INLINE Vector activated(Vector x, Vector bound, const int activation) {
+    if (activation == SILU) return multiply(x, logistic(x));
+    if (activation == RELU6) return clamped(x, bound);
+    return divide(multiply(x, clamped(add(x, broadcast(3)), bound)), bound);
+}
+
+INLINE Vector through_slope(Vector gradient, Vector x, Vector bound, const int activation) {
+    const Vector zero = broadcast(0), one = broadcast(1);
+    if (activation == RELU6)
+        return choose(either(is_at_least(zero, x), is_at_least(x, bound)), zero, gradient);
+    if (activation == SILU) {
+        const Vector gate = logistic(x);
+        return multiply(multiply(gradient, gate), multiply_add(x, subtract(one, gate), one));
+    }
+    const Vector inside = multiply(gradient, multiply_add(x, broadcast(1.0f / 3), broadcast(0.5f)));
+    return choose(is_at_least(broadcast(-3), x), zero, choose(is_greater(broadcast(3), x), inside, gradient));
+}
+
+INLINE void activate_plane(const BatchNormJob *job, i64 offset, Line line, const int activation,
+                           const i64 dtype) {
+    void *const *tensors = job->call->tensors;
+    const char *input = element(tensors[INPUT], dtype, offset);
+    const char *residual = tensors[RESIDUAL] ? element(tensors[RESIDUAL], dtype, offset) : NULL;
+    char *to = element(tensors[OUTPUT], dtype, offset);
+    const i64 positions = job->layer->positions, lanes = lesser(positions, LANES);
+    const Vector bound = upper_bound(job);
     for (i64 next = 0; next < positions; next += LANES) {
-        const i64 at = lesser(next, positions - LANES);
-        Vector v = on_line(line, (const char *)input, NULL, at, LANES, FLOAT32);
-        PREFETCH_FAR(input + positions + at);
-        if (residual) v = add(v, load(residual + at));
-        store(to + at, maximum(broadcast(0), v));
+        const i64 at = lesser(next, positions - lanes);
+        Vector v = on_line(line, input, NULL, at, lanes, dtype);
+        PREFETCH_FAR(element(input, dtype, positions + at));
+        if (residual) v = add(v, load_some(element(residual, dtype, at), dtype, lanes));
+        store_some(element(to, dtype, at), dtype, lanes, activated(v, bound, activation));
     }
 }
 
 /* Also adds to the sums of the gradients that pass, and of those times the input less its mean. */
-INLINE void unrectify(float *to, Line line, const float *input, const float *output, const float *gradient,
-                      i64 positions, double sums[2]) {
-    const Vector zero = broadcast(0);
+INLINE void pass_plane(const BatchNormJob *job, i64 offset, Line line, double sums[2], const int activation,
+                       const i64 dtype) {
+    void *const *tensors = job->call->tensors;
+    const char *input = element(tensors[INPUT], dtype, offset),
+               *gradient = element(tensors[GRADIENT], dtype, offset);
+    const char *other = tensors[RESIDUAL] ? element(tensors[RESIDUAL], dtype, offset) : NULL;
+    char *to = element(tensors[BEFORE_ACTIVATION], dtype, offset);
+    const i64 positions = job->layer->positions, lanes = lesser(positions, LANES);
+    const Vector zero = broadcast(0), bound = upper_bound(job);
     for (i64 next = 0; next < positions;) {
         Vector plain = zero, products = zero;
         for (const i64 end = lesser(positions, next + SUMMED_IN_FLOAT32 / 2); next < end; next += LANES) {
-            const i64 at = lesser(next, positions - LANES);
-            const Vector v =
-                output ? load(output + at) : on_line(line, (const char *)input, NULL, at, LANES, FLOAT32);
-            Vector passed = choose(is_at_least(zero, v), zero, load(gradient + at));
-            store(to + at, passed);
+            const i64 at = lesser(next, positions - lanes);
+            const Vector centred =
+                subtract(load_some(element(input, dtype, at), dtype, lanes), broadcast(line.mean));
+            const Vector v = other ? load_some(element(other, dtype, at), dtype, lanes)
+                                   : multiply_add(centred, broadcast(line.slope), broadcast(line.intercept));
+            Vector passed =
+                through_slope(load_some(element(gradient, dtype, at), dtype, lanes), v, bound, activation);
+            store_some(element(to, dtype, at), dtype, lanes, passed);
             if (at < next) passed = choose(is_greater(first_lanes(1, next - at), zero), zero, passed);
-            plain = add(plain, passed);
-            products = multiply_add(passed, subtract(load(input + at), broadcast(line.mean)), products);
+            plain = add(plain, passed), products = multiply_add(passed, centred, products);
         }
         sums[0] += sum_lanes(plain), sums[1] += sum_lanes(products);
+    }
+}
+
+/* With `sums`, it takes the gradient back through the activation. */
+INLINE void activate_channel(const BatchNormJob *job, i64 channel, Line line, double *sums, const i64 dtype) {
+    const int activation = direct_activation(job);
+    for (i64 sample = 0; sample < job->layer->batch; sample++) {
+        const i64 offset = (sample * job->layer->channels + channel) * job->layer->positions;
+        if (sums && activation == RELU6) pass_plane(job, offset, line, sums, RELU6, dtype);
+        else if (sums && activation == SILU) pass_plane(job, offset, line, sums, SILU, dtype);
+        else if (sums) pass_plane(job, offset, line, sums, HARDSWISH, dtype);
+        else if (activation == RELU6) activate_plane(job, offset, line, RELU6, dtype);
+        else if (activation == SILU) activate_plane(job, offset, line, SILU, dtype);
+        else activate_plane(job, offset, line, HARDSWISH, dtype);
     }
 }
 
@@ -152,9 +211,6 @@ INLINE void write_channel(const BatchNormJob *job, i64 channel, Line line, const
         if (backward)
             write_run(to, line, from, element(tensors[job->gradient], dtype, offset), next, positions,
                       positions, dtype, dtype);
-        else if (rectifies_directly(job))
-            rectify((float *)to, line, (const float *)from, tensors[RESIDUAL] ? (const float *)next : NULL,
-                    positions);
         else if (!changes_sums(&ending))
             write_run(to, line, from, NULL, next, positions, positions, dtype, dtype);
         else
@@ -200,7 +256,9 @@ INLINE void normalise_channel(const BatchNormJob *job, i64 channel, const i64 dt
     write_parameter(job, SAVED_INVERSE_DEVIATION, channel, inverse);
     update_running(job, RUNNING_MEAN, channel, mean);
     update_running(job, RUNNING_VARIANCE, channel, squares / (count - 1));
-    write_channel(job, channel, forward_line(job, channel, mean, inverse, SHIFT), false, dtype);
+    const Line line = forward_line(job, channel, mean, inverse, SHIFT);
+    if (direct_activation(job)) activate_channel(job, channel, line, NULL, dtype);
+    else write_channel(job, channel, line, false, dtype);
 }
 
 INLINE void differentiate_channel(const BatchNormJob *job, i64 channel, const i64 dtype) {
@@ -210,14 +268,8 @@ INLINE void differentiate_channel(const BatchNormJob *job, i64 channel, const i6
     const double gain = inverse * read_parameter(job, SCALE, channel, 1);
     const Line forward = forward_line(job, channel, mean, inverse, FORWARD_SHIFT);
     double sums[2] = {0};
-    if (rectifies_directly(job)) {
-        float *const *tensors = (float *const *)job->call->tensors;
-        for (i64 sample = 0; sample < job->layer->batch; sample++) {
-            const i64 at = (sample * job->layer->channels + channel) * job->layer->positions;
-            unrectify(tensors[BEFORE_ACTIVATION] + at, forward, tensors[INPUT] + at,
-                      tensors[RESIDUAL] ? tensors[RESIDUAL] + at : NULL, tensors[GRADIENT] + at,
-                      job->layer->positions, sums);
-        }
+    if (direct_activation(job)) {
+        activate_channel(job, channel, forward, sums, dtype);
     } else {
         if (job->gradient != GRADIENT) apply_slope(job, channel, forward, dtype);
         sums[0] = sum_channel(job, job->gradient, channel, 0, DEVIATIONS, dtype);
