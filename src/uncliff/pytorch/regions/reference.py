@@ -54,10 +54,10 @@ class Reference:
             outputs: Sequence[Any] = self._graph.forward(*inputs)
             return outputs
 
-    def with_copies(self, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the inputs, with copies of those that the graph writes to."""
+    def with_copies(self, inputs: Sequence[Any], further: Sequence[int] = ()) -> list[Any]:
+        """Returns the inputs, with copies of those that the graph writes to, and of any further ones."""
         copies = list(inputs)
-        for place in self.written:
+        for place in {*self.written, *further}:
             copies[place] = copies[place].clone()
         return copies
 
@@ -142,12 +142,9 @@ def with_every_gradient(compiled: Callable[..., Any], reference: Reference) -> C
 
     In those cases the forward pass is repeated on stock, whose gradients replace the region's.
     """
-    kept = {*reference.copied, *set(reference.written).intersection(reference.decisive)}
 
     def run(*given: Any) -> Any:
-        inputs, state = [*given], reference.random_state()
-        for place in kept:
-            inputs[place] = inputs[place].clone()
+        inputs, state = reference.with_copies(given, reference.copied), reference.random_state()
         outputs = compiled(*given)
         node = outputs[reference.differentiable[0]].grad_fn
         numbers = {place: outputs[place].output_nr for place in reference.differentiable}

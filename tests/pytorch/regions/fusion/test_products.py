@@ -102,3 +102,11 @@ def test_a_vocoder_block_is_native_at_every_length():
             build=replay.build,
         )
     assert counts["uncliff.signal_convolution"] == 3
+
+
+def test_padding_by_nothing_is_no_copy_before_a_convolution_and_stays_one_elsewhere():
+    def padded(x, layer):
+        return layer(F.pad(x.tanh(), (0, 0, 0, 0))), F.pad(x, (0, 0))
+
+    counts = fused(Holding(padded, [nn.Conv2d(3, 4, 1)]), [leaf(2, 3, 4, 5)])
+    assert counts["aten.constant_pad_nd"] == 2  # Those of the second result.

@@ -115,7 +115,10 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
     """Plans the forward pass or the input gradient."""
     backward = each.direction is Direction.INPUT_GRADIENT
     work = [
-        (piece.staging, [contraction_launcher(_mapping_contraction(each, piece, it)) for it in _choices(piece)])
+        (
+            piece.staging,
+            [contraction_launcher(_mapping_contraction(each, piece, it)) for it in _choices(piece)],
+        )
         for piece in pieces
     ]
 
@@ -138,7 +141,7 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
 
 
 def _choices(piece: _Piece) -> list[Sequence[Sweep]]:
-    """Lists the choices of a sweep per axis. The gaps that no tap reaches are filled at once, in the order of memory."""
+    """Lists the choices of a sweep per axis. One sweep over everything fills the gaps that no tap reaches."""
     choices: list[Sequence[Sweep]] = list(itertools.product(*piece.sweeps))
     reached = [sweeps for sweeps in choices if all(each.taps for each in sweeps)]
     return choices if len(reached) == len(choices) else [[*map(windows.covering, piece.sweeps)], *reached]
