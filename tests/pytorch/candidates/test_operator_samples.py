@@ -54,7 +54,7 @@ FUNCTIONS = """
     scatter_reduce take embedding embedding_bag argmax argmin max min amax amin sum prod mean std
     linalg.vector_norm var std_mean var_mean logsumexp cumsum cumprod cummax cummin logcumsumexp topk sort
     kthvalue median softmax log_softmax cross_entropy nll_loss all any _upsample_bilinear2d_aa
-    masked_fill where searchsorted bucketize sin cos
+    masked_fill where searchsorted bucketize isin sin cos
 """.split()  # noqa: SIM905
 
 

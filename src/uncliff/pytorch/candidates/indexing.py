@@ -25,6 +25,7 @@ from uncliff.pytorch.tensors import Kernel
 
 _SCAN_BLOCK = 256
 _SHORTEST_SELECTED_BLOCK = 8
+_MOST_COMPARISONS = 8
 
 
 def _is_ordinary(problem: Problem) -> bool:
@@ -201,6 +202,21 @@ def _is_across_lines(problem: Problem) -> bool:
     return _lacks_native_kernel(problem) and axis is not None and problem.operand(0).strides[axis] > 1
 
 
+def _few_comparisons(problem: Problem) -> Kernel | None:
+    """Tests membership in a handful of numbers, as `generate` does to find its end tokens in a vocabulary."""
+    values, members = problem.operand(0), problem.operand(1)
+    if values.dtype not in (*INDEX_DTYPES, *FLOAT_DTYPES) or members.dtype != values.dtype:
+        return None
+    if not 0 < members.elements <= _MOST_COMPARISONS:
+        return None
+
+    def kernel(values: Tensor, members: Tensor) -> Tensor:
+        found = functools.reduce(Tensor.logical_or_, map(values.eq, members.reshape(-1).unbind()))
+        return found.logical_not_() if problem.options["invert"] else found
+
+    return kernel
+
+
 _rewrite = functools.partial(Candidate, promising=_lacks_native_kernel)
 
 
@@ -241,5 +257,13 @@ CANDIDATES = (
         operators=("topk",),
         build=_two_stage_topk,
         waits_for_device=True,
+    ),
+    Candidate(
+        name="few-comparisons",
+        title="one comparison for each member",
+        reason="PyTorch looks for each value among the members one at a time",
+        operators=("isin.Tensor_Tensor",),
+        build=_few_comparisons,
+        also_in_float32=False,
     ),
 )

@@ -193,6 +193,17 @@ def test_a_rewrite_agrees_with_stock_on_hard_data(name, kind, count):
     assert len(served) >= 10
 
 
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize("members", [3, [2**40], [[1, 1], [-4, 7]]])
+def test_a_few_comparisons_find_what_isin_does(members, invert):
+    (candidate,) = (each for each in indexing.CANDIDATES if each.name == "few-comparisons")
+    values = torch.tensor([[3, 2**40, 2**40 + 1], [-4, 7, 1]]).T
+    call = call_of("isin.Tensor_Tensor", values, torch.tensor(members), assume_unique=False, invert=invert)
+    found = candidate.build(call.problem)(values, torch.tensor(members))
+    assert torch.equal(found, torch.isin(values, torch.tensor(members), invert=invert))
+    assert candidate.build(call_of("isin.Tensor_Tensor", values, torch.ones(1)).problem) is None
+
+
 def test_ties_are_stocks_on_both_sides_of_a_change_of_method(monkeypatch):
     monkeypatch.setattr(selection, "_agreements", {})
     generator = torch.Generator().manual_seed(0)
