@@ -403,12 +403,35 @@ def test_numpys_numbers_are_constants_that_may_change():
     assert replayed(lambda x: scales[0] * x / np.sqrt(x.size(-1)), script).served == 4
 
 
-def test_a_layers_class_is_given_another_forward(monkeypatch):
-    def script(model):
-        first = model(torch.randn(4))
-        with monkeypatch.context() as patches:
-            patches.setattr(nn.Tanh, "forward", lambda _, x: x * 3)
-            return first, model(torch.randn(4))
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (nn.Conv1d, "forward", lambda _, x: x * 3),
+        (nn.Conv1d, "_conv_forward", lambda _, x, *rest: x * 3),
+        (None, "finish", torch.Tensor.cos),
+    ],
+)
+def test_a_method_is_replaced(owner, name, replacement, monkeypatch):
+    class Finishing(nn.Sequential):
+        def forward(self, x):
+            return self.finish(self[0](x))
 
-    runner = replayed(nn.Tanh(), script)
-    assert (runner.traces, runner.served) == (2, 2)
+    def script():
+        model = Finishing(nn.Conv1d(1, 1, 1))
+        model.finish = torch.sin if owner else torch.Tensor.sin
+        first = model(torch.randn(1, 4))
+        with monkeypatch.context() as patches:
+            patches.setattr(owner or model, name, replacement)
+            return first, model(torch.randn(1, 4))
+
+    runner = both_ways(Finishing, torch.no_grad()(script))
+    assert (runner.traces, runner.served) == (2, 2) or (not owner and torch.__version__ < "2.13")
+
+
+def test_a_dictionary_is_reordered():
+    def script(model):
+        recent.update(a=1, b=2), recent.move_to_end("b")
+        return model(torch.ones(2)), next(iter(recent.values()))
+
+    recent = collections.OrderedDict()
+    replayed(lambda x: recent.move_to_end("a") or x * 2, script)

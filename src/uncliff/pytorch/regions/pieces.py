@@ -166,7 +166,7 @@ def _is_view(node: Node) -> bool:
     made, given = _value(node), [*map(_value, node.all_input_nodes[:1])]
     if not (given and isinstance(made, Tensor) and isinstance(given[0], Tensor)):
         return False
-    return made is not given[0] and torch._C._is_alias_of(made, given[0])  # type: ignore[attr-defined,no-any-return]
+    return made is not given[0] and torch._C._is_alias_of(made, given[0])  # type: ignore[attr-defined]
 
 
 def _outputs(graph: Graph) -> list[Node]:

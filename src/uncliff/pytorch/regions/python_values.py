@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import operator
+import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType, MethodDescriptorType
 from typing import Any
 from unittest import mock
 
@@ -24,16 +25,33 @@ _NUMBERS = (np.float64, np.int64)  # These compute as Python's numbers do.
 _REDUCTIONS = (np.prod, np.sum, np.max, np.min)
 
 
-def with_same_forwards(passes: Callable[[Any], bool], module: nn.Module) -> Callable[[Any], bool]:
-    """Adds to a trace's guards that the script has given no submodule's class another `forward`."""
-    classes = [*{type(each) for each in nn.Module.modules(module)}]
-    forward_of = operator.attrgetter("forward")
-    known = [*map(forward_of, classes)]
-    traced = [*map(_stock_forward, known)]
+def decline_reordering(traced_code: Sequence[CodeType]) -> None:
+    """Declines a change of an `OrderedDict`'s order, which Dynamo does not carry out."""
+    if any("move_to_end" in code.co_names for code in traced_code):
+        raise Declined("it reorders a dictionary")
+
+
+def with_same_methods(
+    passes: Callable[[Any], bool], module: nn.Module, traced_code: Sequence[CodeType]
+) -> Callable[[Any], bool]:
+    """Adds to a trace's guards that the script has replaced none of the traced methods of a submodule's class."""
+    traced = set(map(id, traced_code))
+    methods = {
+        (kind, name)
+        for kind in {type(each) for each in nn.Module.modules(module)}
+        for base in kind.__mro__
+        if base is not nn.Module  # uncliff itself replaces some of its methods, to time them.
+        for name, member in vars(base).items()
+        if type(member) is FunctionType and (name == "forward" or id(member.__code__) in traced)
+    }
+    classes, names = [kind for kind, _ in methods], [name for _, name in methods]
+    absent = itertools.repeat(None)
+    known = [*map(getattr, classes, names, absent)]
+    stocks = [*map(_stock_forward, known)]
 
     def check(frame: Any) -> bool:
-        if (now := [*map(forward_of, classes)]) != known:
-            if [*map(_stock_forward, now)] != traced:
+        if (now := [*map(getattr, classes, names, absent)]) != known:
+            if [*map(_stock_forward, now)] != stocks:
                 return False
             known[:] = now
         return passes(frame)
@@ -41,8 +59,8 @@ def with_same_forwards(passes: Callable[[Any], bool], module: nn.Module) -> Call
     return check
 
 
-def _stock_forward(forward: Any) -> Any:
-    return STOCK_FORWARDS[forward] if forward in STOCK_FORWARDS else forward  # noqa: SIM401 (`get` may raise)
+def _stock_forward(method: Any) -> Any:
+    return STOCK_FORWARDS.get(method, method) if type(method) is FunctionType else method
 
 
 @contextlib.contextmanager
@@ -77,12 +95,15 @@ def _read_value(stock: Any, builder: Any, value: Any) -> Any:
         return ConstantVariable.create(value.item(), source=builder.source)
     if isinstance(value, collections.deque) and value.maxlen is not None:  # Dynamo would let it grow.
         raise Declined("it uses a deque with a `maxlen`")
+    if type(value) is MethodDescriptorType:  # Such as `Tensor.sin`, which Dynamo does not guard.
+        builder.install_guards(GuardBuilder.ID_MATCH)
     return stock(builder, value)
 
 
 def _call_numpy(stock: Any, function: Any, reader: Any, args: Any, kwargs: Any) -> Any:
     """Computes a number such as `np.sqrt(width)` once, which fixes the width for the trace."""
-    from torch._dynamo.variables import ConstantVariable, SymNodeVariable
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.tensor import SymNodeVariable
 
     if not kwargs and (isinstance(function.value, np.ufunc) or function.value in _REDUCTIONS):
         with contextlib.suppress(NotImplementedError):  # An argument is no constant.

@@ -174,6 +174,8 @@ class Tracer:
                 raise Declined("it calls no operator")
             if any(name.startswith("__gen_rand_values") for name in output.bytecode.co_names):
                 raise Declined("it draws from Python's random numbers")
+            traced_code = output.tracer_output.output_graph.tracing_context.traced_code
+            python_values.decline_reordering(traced_code)
             decline_nested_tensors(graph.module, module)
             with (
                 tracing(graph.context),
@@ -181,7 +183,7 @@ class Tracer:
             ):
                 compiled, reference = lower(graph.module, graph.example_inputs, self._strategy)
             check, freed = build_guards(code, output.tracer_output.output_graph)
-        check = python_values.with_same_forwards(check, module)
+        check = python_values.with_same_methods(check, module, traced_code)
         if reference.is_plain:
             compiled = with_stocks_layouts(compiled, reference, graph.example_inputs)
         scope = _with_quick_sizes(scope) | {graph.name: _failing_cleanly(compiled, reference)}
