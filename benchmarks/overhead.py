@@ -1,4 +1,4 @@
-"""What routing adds to unplanned and planned calls, and what --auto adds to start-up."""
+"""What routing adds to unplanned and planned calls, under a plan and under --auto, and what --auto adds to start-up."""
 
 import argparse
 import ctypes
@@ -64,8 +64,8 @@ def kernel_microseconds(problem, operands):
     return microseconds(lambda: run(encoded, call)) - microseconds(lambda: nothing(encoded, call))
 
 
-def print_routing(label, stock, plan_file):
-    with uncliff.apply(plan_file):
+def print_routing(label, stock, applying):
+    with applying:
         for name, call in CALLS.items():
             added = microseconds(call) - stock[name]
             print(f"{label:<7} unplanned {name:<21}{stock[name]:6.1f} us on stock, {added:+.1f} us")
@@ -112,8 +112,13 @@ def main():
         (plan_file := Path(folder, "plan.json")).write_text(to_json(plan_for_other_shapes()))
         for label in ("python", "native"):
             os.environ[router_build.ROUTING_VARIABLE] = label
-            print_routing(label, stock, plan_file)
+            print_routing(label, stock, uncliff.apply(plan_file))
         os.environ["UNCLIFF_CACHE_DIR"] = folder
+        plan = plan_for_other_shapes()
+        DecisionCache(plan.machine, torch.get_num_threads()).add(
+            *(Decision(it.problem, it, True) for it in plan.entries)
+        )
+        print_routing("--auto", stock, uncliff.apply())
         for decisions in (0, MOST_DECISIONS) if args.start_up else ():
             fill_cache(decisions)
             added = start_up_seconds("import uncliff; uncliff.apply()") - start_up_seconds("")

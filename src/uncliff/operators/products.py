@@ -11,12 +11,14 @@ GENERAL_PRODUCT = (
 # The rank of each one's factors, and whether a term comes before them.
 _FORMS = {"mm": (2, 0), "addmm": (2, 1), "bmm": (3, 0), "baddbmm": (3, 1), GENERAL_PRODUCT: (3, 0)}
 PRODUCTS = tuple(_FORMS)
+ACTIVATED_PRODUCT = "_addmm_activation"  # With ReLU or GELU. PyTorch's own encoder layer calls it.
 
 
 def _product(problem: Problem) -> Structure | None:
-    if problem.operator not in _FORMS:
+    form = _FORMS.get("addmm" if problem.operator == ACTIVATED_PRODUCT else problem.operator)
+    if form is None:
         return _linear(problem)
-    rank, terms = _FORMS[problem.operator]
+    rank, terms = form
     left, right = problem.operand(terms), problem.operand(terms + 1)
     if not len(left.shape) == len(right.shape) == rank or left.shape[-1] != right.shape[-2]:
         return None
@@ -58,10 +60,10 @@ def _linear(problem: Problem) -> Structure:
 
 MATRIX_PRODUCT = Family(
     "matrix product",
-    f"{' '.join(PRODUCTS)} linear",
+    f"{' '.join(PRODUCTS)} {ACTIVATED_PRODUCT} linear",
     "linear_backward",
     _product,
-    aliases="""addbmm mv addmv _addmm_activation _scaled_mm _int_mm _grouped_mm _scaled_grouped_mm
+    aliases="""addbmm mv addmv _scaled_mm _int_mm _grouped_mm _scaled_grouped_mm
         mkldnn_linear mkldnn_linear_backward mkldnn::_linear_pointwise""",
     kernels=r"cijk_|gemm|gemv|matmul|^nvjet|wvsplitk|splitkreduce|^triton_tem_fused.*mm",
 )

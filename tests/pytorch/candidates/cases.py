@@ -184,6 +184,11 @@ def product_cases(seed: int) -> list[Case]:
         Case("mm", (left, right), {}),
         Case("addmm", (addend, left, right), {"beta": beta, "alpha": alpha}),
         Case("bmm", tuple(stacks), {}),
+        Case(
+            "_addmm_activation",
+            (addend, left, right),
+            {"beta": beta, "alpha": alpha, "use_gelu": seed % 2 == 0},
+        ),
     ]
 
 

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import uncliff
 from tests.pytorch.kernels.cpu import indexing_calls, problems, spatial_calls
 from uncliff.model.machine import Machine
-from uncliff.model.plan import Plan, PlanEntry
+from uncliff.model.plan import Decision, Plan, PlanEntry
 from uncliff.operators.naming import COMPOSITE_OPERATORS
 from uncliff.operators.problem import Problem
 from uncliff.operators.sizes import Reach, SizeRange
@@ -25,6 +26,7 @@ from uncliff.pytorch.hooks.substitute import writes_in_place
 from uncliff.pytorch.policies import coverage
 from uncliff.pytorch.policies.activation import activate_plan
 from uncliff.pytorch.tensors import as_tuple, describe
+from uncliff.system.decision_cache import DecisionCache
 
 MACHINE = Machine(framework_build(), {"cpu": device_name("cpu")})
 LEFT, RIGHT = torch.randn(8, 9), torch.randn(9, 10)
@@ -215,6 +217,20 @@ def check_which_calls_a_policy_sees():
     dispatch.set_policy(Doubling(), ["mul.Tensor"])
     assert (ones * 3)[0] == 2
     dispatch.set_policy(None)
+
+
+def check_what_auto_has_settled():
+    problem, other = Problem("mm", "cpu", (describe(LEFT), describe(RIGHT))), torch.randn(40, 9)
+    entry = PlanEntry("native-matmul", 2.0, problem, (describe(PRODUCT),))
+    DecisionCache(MACHINE, torch.get_num_threads()).add(Decision(problem, entry, True, 1e-3))
+    with uncliff.apply(race_share=0):
+        saved = dispatch._policy._hooks.usage_of("mm").saved_nanoseconds
+        assert not settled(lambda: other @ RIGHT)[1] and not saved.value
+        assert not settled(lambda: LEFT @ RIGHT)[1] and saved.value // 500_000 == 4
+        torch.use_deterministic_algorithms(True)
+        result, in_python = settled(lambda: LEFT @ RIGHT)
+        torch.use_deterministic_algorithms(False)
+        assert torch.equal(result, PRODUCT) and not in_python and saved.value // 500_000 == 4
 
 
 def check_threads_and_forks():

@@ -43,9 +43,9 @@ def script(monkeypatch, tmp_path):
     clock = type("Clock", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: NOW[0]))
     for module in (auto_regions, trials):
         monkeypatch.setattr(module, "time", clock)
-    model, served = Gate(), []
+    gate, served = Gate(), []
 
-    def run(calls, allowance, *, seconds=0.01, error=0.0):
+    def run(calls, allowance, *, seconds=0.01, error=0.0, models=(gate,)):
         def build(graph, inputs):
             def call(values, eager=build_eager(graph, inputs)):  # noqa: B008
                 NOW[0] += seconds
@@ -60,7 +60,7 @@ def script(monkeypatch, tmp_path):
         with contextlib.closing(AutoRegions(ledger, DecisionCache(MACHINE, 1))) as regions, torch.no_grad():
             TICKS.append(regions.tick)
             were_served = []
-            for _ in range(calls):
+            for model in itertools.islice(itertools.cycle(models), calls):
                 served.clear()
                 output = model(INPUT)
                 assert torch.equal(output, INPUT * model.linear(INPUT).sigmoid())
@@ -85,6 +85,19 @@ def test_a_winner_serves_and_starts_the_next_run_only_if_it_repaid_its_tracing(s
 def test_a_slow_or_wrong_region_is_given_up_for_good(script, fault):
     assert script(40, allowance=100, **fault)[-1] is False
     assert script(40, allowance=100) == [False]
+
+
+def test_short_runs_save_up_for_a_trial(script):
+    assert script(30, allowance=0.1) == [False]
+    assert any(True in script(30, allowance=0.1) for _ in range(30))
+
+
+def test_a_class_is_given_up_once_two_of_its_kinds_have_gained_nothing(script):
+    gates = [Gate() for _ in range(3)]
+    for width, gate in enumerate(gates, 1):
+        gate.unused = nn.Parameter(torch.zeros(width))
+    script(120, allowance=100, seconds=0.1, models=gates)
+    assert len(DecisionCache(MACHINE, 1).read_regions()) == 2
 
 
 def test_no_request_of_a_server_waits_for_a_trace(script, monkeypatch):

@@ -20,7 +20,7 @@ from uncliff.operators.problem import (
 )
 from uncliff.pytorch.candidates.convolution.winograd import SPREADS_ROUNDING
 from uncliff.pytorch.candidates.support.own_kernels import native_candidate
-from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu import library, matrix_product
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.bernoulli import bernoulli_kernel
 from uncliff.pytorch.kernels.cpu.convolution.dense import dense_convolution_kernel
@@ -115,7 +115,7 @@ CANDIDATES = (
         name="native-matmul",
         title="native matrix product",
         reason="PyTorch's matrix library is not tuned for this shape and dtype on this CPU",
-        operators=MATRIX_PRODUCTS,
+        operators=matrix_product.OPERATORS,
         build=matmul_kernel,
     ),
     *(

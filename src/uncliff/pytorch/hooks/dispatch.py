@@ -161,6 +161,7 @@ def hook_operators(operators: Iterable[str]) -> None:
                 if not _awaited:
                     on_new_operator(_hook_if_awaited)
                 _awaited.add(name)
+        _tell_router()  # A hook may just have loaded it.
 
 
 def unhook_operator(operator: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import sys
 import time
 from collections.abc import Callable, Hashable
@@ -38,8 +39,8 @@ from uncliff.system.usage import resident_bytes
 
 _LARGEST_FORK_BYTES = 2**30  # A fork keeps a copy of whatever the script later overwrites.
 _TICK_SECONDS, _SAVING_SECONDS = 0.1, 2.0
-# Once a script has run modules for a moment, its first trials need not wait for the allowance to grow.
-_LOAN_SECONDS, _LOAN_AFTER_SECONDS = 1.2, 0.7
+# As a script begins to compute, its first trials may borrow this share of that time, up to these seconds.
+_LOAN_SHARE, _MOST_LOAN_SECONDS = 0.3, 1.2
 _MOST_ROUTES = 2048
 
 
@@ -61,12 +62,13 @@ def activate_auto(race_share: float, undo: contextlib.ExitStack, warn: Callable[
 
 
 def _serve() -> None:
+    gc.freeze()  # A collection would copy every page that holds an object.
     # The fork may have come from within `import torch`, whose lock no thread here will ever release.
     torch.__spec__._initializing = False  # type: ignore[attr-defined]
     from uncliff.pytorch.racing.serve import serve
 
     dispatch.set_policy(None)
-    serve(settle_seconds=0.2)  # The script waits meanwhile.
+    serve(is_waited_for=True)
 
 
 class AutoKernels:
@@ -84,7 +86,7 @@ class AutoKernels:
         self._devices: dict[str, Knowledge] = {}  # By name, so that cards of one kind share their races.
         self._ticker: Ticker | None = None
         self._routes = 0
-        self._first_module: float | None = None  # When one was first seen running.
+        self._first_work: float | None = None  # When a module or a costly operator was first seen.
         self._next_saving = 0.0
         # Seconds for each unit of work, by an entry's problem. None for an entry that has run, but was not timed.
         self._gpu_savings: dict[Problem, float | None] = {}
@@ -131,14 +133,17 @@ class AutoKernels:
             self._save()
 
     def _start_early(self) -> None:
-        """Hooks the heavy operators once a model runs on the CPU, and soon lends the time for the first trials."""
-        if self.ledger.loan_seconds or not running_modules() or gpus_in_use():
+        """Hooks the likeliest operators once a model runs on the CPU, and soon lends the time for the first trials."""
+        if gpus_in_use():
             return
-        if self._first_module is None:
-            self._first_module = time.monotonic()
+        running = running_modules()
+        self._hooks.hook_layers(running)
+        if self._first_work is None and (running or self._hooks.has_found_work):
+            self._first_work = time.monotonic()
             self._hooks.hook_heavy()
-        elif time.monotonic() >= self._first_module + _LOAN_AFTER_SECONDS:
-            self.ledger.loan_seconds = _LOAN_SECONDS
+        if self._first_work is not None:
+            seconds = _LOAN_SHARE * (time.monotonic() - self._first_work)
+            self.ledger.loan_seconds = min(seconds, _MOST_LOAN_SECONDS)
 
     def _save(self) -> None:
         self._next_saving = time.monotonic() + _SAVING_SECONDS

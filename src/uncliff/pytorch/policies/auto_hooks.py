@@ -18,7 +18,15 @@ from uncliff.inprocess.user_code import frames
 from uncliff.operators.attention import SCALED_DOT_PRODUCT
 from uncliff.operators.lookup import family_of
 from uncliff.operators.naming import COMPOSITE_OPERATORS
-from uncliff.operators.problem import ATTENTION, CONVOLUTIONS, DROPOUT_MASK, INPUT_GRADIENT, WEIGHT_GRADIENT
+from uncliff.operators.problem import (
+    ATTENTION,
+    CONVOLUTIONS,
+    DROPOUT_MASK,
+    INPUT_GRADIENT,
+    RMS_NORM,
+    WEIGHT_GRADIENT,
+)
+from uncliff.operators.products import ACTIVATED_PRODUCT
 from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import gpu_of, is_capturing
 from uncliff.pytorch.hooks import dispatch, observer, routable, router
@@ -42,6 +50,7 @@ _DEAREST_HOOK = 0.25  # Of the operator's own time.
 _FEWEST_OBSERVED_CALLS = 2000  # So that a window covers a slow step whole.
 _LONGEST_WINDOW_SECONDS, _PAUSE_FACTOR = 30.0, 4
 _REVIEW_SECONDS = 1.0  # The longest that a hook which costs too much can stay.
+_TRIALS_SECONDS = 0.3
 _SHORTEST_REVIEW_SECONDS = 0.24
 _RESERVE_SECONDS = 0.1  # For what new shapes may cost a hook before its first review.
 _FIRST_HOOKS_SECONDS = 0.2  # What the first hooks may cost while their problems are sorted out.
@@ -52,6 +61,11 @@ _MADE_OF_PRODUCTS = ("_transformer_encoder_layer_fwd", "_native_multi_head_atten
 _LONGEST_GPU_DELAY_SECONDS = 5e-4
 _MOST_GPU_WAITS = 4  # For one operator, between two reviews. In decoding, every token brings new shapes.
 _ABOVE_THE_HOOKS = (observer.__name__, "torch._library")
+_COMPOSITE_LAYERS: dict[str, Any] = {
+    "lstm": torch.nn.LSTM,
+    "gru": torch.nn.GRU,
+    RMS_NORM: getattr(torch.nn, "RMSNorm", ()),  # It came with PyTorch 2.4.
+}
 _RECURRENT_LAYERS = {torch.nn.LSTM.forward.__code__: "lstm", torch.nn.GRU.forward.__code__: "gru"}
 
 
@@ -110,9 +124,19 @@ class AutoHooks:
     def hook_heavy(self) -> None:
         """Hooks the operators that are costly in most models, without waiting for a window to show it."""
         self._grace_seconds = _FIRST_HOOKS_SECONDS
-        heavy = (each for each in routable.HEAVY_OPERATORS if each not in COMPOSITE_OPERATORS)
+        heavy = {*routable.HEAVY_OPERATORS, ACTIVATED_PRODUCT}.difference(COMPOSITE_OPERATORS)
         # A hook that cannot be removed costs little only in the router, or beside a convolution.
         self.hook(heavy if is_only_script_thread() or router.load() else CONVOLUTIONS)
+
+    def hook_layers(self, running: list[torch.nn.Module]) -> None:
+        """Hooks the composite operator of a layer that a tick has found at work, and so is likely to be costly."""
+        names = {name for name, kind in _COMPOSITE_LAYERS.items() for it in running if isinstance(it, kind)}
+        if not uses_compiler():
+            self.hook(names - self._usage.keys())
+
+    @property
+    def has_found_work(self) -> bool:
+        return bool(self._ever_hooked)
 
     def usage_of(self, operator: str) -> HookUse | None:
         """Returns None for an operator that only a plan has hooked."""
@@ -163,11 +187,12 @@ class AutoHooks:
             self._unhook(name)
 
     def _can_afford_window(self) -> bool:
-        if observer.is_installed() and self._ever_hooked:
+        if self._ever_hooked:
             spare = self._ledger.allowance
-        else:
-            spare = self._ledger.allowance_with_loan - _INSTALL_UNITS * self._unit * (
-                not observer.is_installed()
+        else:  # Trials that are waiting come first.
+            install = 0.0 if observer.is_installed() else _INSTALL_UNITS * self._unit
+            spare = (
+                self._ledger.allowance_with_loan - install - _TRIALS_SECONDS * bool(self._ledger.loan_seconds)
             )
         return observer.current_observer() is None and spare > _RESERVE_SECONDS
 

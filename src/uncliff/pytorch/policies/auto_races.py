@@ -24,7 +24,7 @@ from uncliff.system.miopen_database import NO_SEARCH
 if TYPE_CHECKING:
     from uncliff.race.worker import Worker
 
-_WAKE_SECONDS, _START_SECONDS, _GPU_START_SECONDS = 0.3, 4.0, 8.0
+_WAKE_SECONDS, _START_SECONDS, _GPU_START_SECONDS = 0.2, 4.0, 8.0
 _GPU_RUNTIME_BYTES = 2**30  # A second process's context and libraries.
 _COPIES = 4
 _CHECK_SECONDS = 5.0

@@ -42,6 +42,7 @@ _QUICK_CALL_SECONDS, _SAMPLED_CALLS = 3e-4, 50  # A trace's guards would eat the
 _FEWEST_TURNS, _AMPLE_TURNS, _AMPLE_SECONDS = 4, 30, 0.5
 _TURNS_WITHOUT_BACKWARD = 100  # After so many, none is coming.
 _LEAST_SPEEDUP = 1.08  # No proof follows, so the margin is wider than a plan's.
+_FIRST_KINDS, _PROMISING_SPEEDUP = 2, 1.04
 _CALL_IMPL, _TRACER = "_call_impl", "torch._dynamo"
 
 
@@ -57,6 +58,7 @@ class _Account:
     region: Region  # Until it is traced, its `compile_seconds` are an estimate.
     passes: float
     stage: _Stage = "timed"
+    is_measured: bool = False  # In this run or an earlier one.
     trial: RegionTrial | None = None
     calls: int = 0
     stock_seconds: float = 0.0  # That all its calls would have taken.
@@ -147,7 +149,7 @@ class AutoRegions:
             return forward(module, *args, **kwargs)
         account = self._accounts.get(kind.digest) or self._open(kind, module, args, kwargs)
         if account.is_waiting and account.cost_seconds <= self._ledger.allowance:
-            self._begin(account, account.cost_seconds)
+            self._begin_in_turn(account)
         if account.stage == "in trial":
             self._decide(account)
         if account.stage == "closed":
@@ -171,10 +173,12 @@ class AutoRegions:
             self._inherited_seconds, known = max(self._inherited_seconds, known.unspent_seconds), None
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         is_out_of_reach = seconds > _LONGEST_TRACE_SECONDS or not all(each.is_cpu for each in tensors)
+        if known:
+            account.region, account.is_measured = known.region, True
         if is_out_of_reach or (known and not _wins(known.region)):
             account.stage = "closed"
         elif known:
-            account.region, account.stage = known.region, "known"
+            account.stage = "known"
             if known.repaid:
                 self._begin(account, 0.0)
         return self._accounts.setdefault(kind.digest, account)
@@ -189,6 +193,18 @@ class AutoRegions:
         if account.calls == _SAMPLED_CALLS and account.stock_seconds < _SAMPLED_CALLS * _QUICK_CALL_SECONDS:
             account.stage = "closed"
         return result
+
+    def _begin_in_turn(self, account: _Account) -> None:
+        """Tries few kinds of call of a class at first, and the others only if one of those has gained."""
+        target = account.region.target
+        alike = [each for each in self._accounts.copy().values() if each.region.target == target]
+        tried = [each.region.speedup for each in alike if each.is_measured]
+        if account.stage == "timed" and max(tried, default=0.0) < _PROMISING_SPEEDUP:
+            if len(tried) >= _FIRST_KINDS:
+                account.stage = "closed"
+            if len(tried) + sum(each.stage == "in trial" for each in alike) >= _FIRST_KINDS:
+                return
+        self._begin(account, account.cost_seconds)
 
     def _begin(self, account: _Account, booked_seconds: float) -> None:
         """Lets its next call be traced. What is booked for that keeps other work from taking the same time."""
@@ -237,6 +253,7 @@ class AutoRegions:
         seconds = round(account.tracing_seconds, 1)
         account.region = replace(account.region, speedup=round(speedup, 2), compile_seconds=seconds)
         account.stage, account.turns = "served" if _wins(account.region) else "closed", []
+        account.is_measured = True
         # The parts of a module that cannot be traced must get their turn in the next run too.
         if account.region.target not in self._untraceable:
             with self._ledger.working():

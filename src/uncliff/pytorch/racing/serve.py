@@ -17,14 +17,23 @@ from uncliff.pytorch.racing.traced_calls import bound
 from uncliff.race import protocol as protocol
 from uncliff.race.serving import Announce, serve_requests
 
+_SETTLING_SECONDS, _BRIEF_SETTLING_SECONDS = 2.0, 0.2
 
-def serve(settle_seconds: float = 2.0) -> None:
+
+def serve(*, is_waited_for: bool = False) -> None:
+    """Answers requests. Where a script waits for it, the threads settle briefly, and only before a race."""
+
     def prepare() -> protocol.Ready:
         torch.set_grad_enabled(False)
-        spread_threads(settle_seconds)
+        spread_threads(0.0 if is_waited_for else _SETTLING_SECONDS)
         return protocol.Ready(unavailable_reason())
 
-    serve_requests(prepare, _answer_and_tidy)
+    def answer(request: protocol.Request, announce: Announce) -> protocol.Answer:
+        if is_waited_for and isinstance(request, protocol.RunRace) and request.only is None:
+            spread_threads(_BRIEF_SETTLING_SECONDS)
+        return _answer_and_tidy(request, announce)
+
+    serve_requests(prepare, answer)
 
 
 def _answer_and_tidy(request: protocol.Request, announce: Announce) -> protocol.Answer:

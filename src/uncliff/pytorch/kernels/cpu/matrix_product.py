@@ -1,4 +1,4 @@
-"""Computes matrix products: mm, addmm and bmm."""
+"""Computes matrix products: mm, addmm with or without an activation, and bmm."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from uncliff.operators.problem import FLOAT_DTYPES, MATRIX_PRODUCTS, Operand, Problem
+from uncliff.operators.products import ACTIVATED_PRODUCT
 from uncliff.pytorch.kernels.cpu import library, operands
-from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, PRODUCT_TENSORS, Epilogue
+from uncliff.pytorch.kernels.cpu.epilogue import PLAIN, PRODUCT_TENSORS, Activation, Epilogue
 from uncliff.pytorch.kernels.cpu.launch import launcher
 from uncliff.pytorch.tensors import Kernel, dtype_name
 
+OPERATORS = (*MATRIX_PRODUCTS, ACTIVATED_PRODUCT)
 Multiply = Callable[..., Tensor]  # Takes both factors, then the bias and the epilogue's tensors, if any.
 
 
@@ -29,12 +31,12 @@ class Arithmetic(IntEnum):
 
 
 def matmul_kernel(problem: Problem, arithmetic: Arithmetic = Arithmetic.IN_FLOAT32) -> Kernel | None:
-    if problem.operator not in MATRIX_PRODUCTS or not operands.supported(problem):
+    if problem.operator not in OPERATORS or not operands.supported(problem):
         return None
     left, right = problem.operand(-2), problem.operand(-1)
     if len(left.shape) != (3 if problem.operator == "bmm" else 2):
         return None
-    if problem.operator != "addmm":
+    if problem.operator not in ("addmm", ACTIVATED_PRODUCT):
         return _product(left, right, None, PLAIN, arithmetic)
     alpha, beta, bias = problem.options.get("alpha", 1), problem.options.get("beta", 1), problem.operand(0)
     if (
@@ -43,7 +45,9 @@ def matmul_kernel(problem: Problem, arithmetic: Arithmetic = Arithmetic.IN_FLOAT
         or operands.broadcast_to(bias, (left.shape[0], *right.shape[1:])) is None
     ):
         return None
-    product = _product(left, right, bias if beta else None, PLAIN, arithmetic)
+    activation = Activation.GELU if problem.options.get("use_gelu") else Activation.RELU
+    epilogue = Epilogue(activation) if problem.operator == ACTIVATED_PRODUCT else PLAIN
+    product = _product(left, right, bias if beta else None, epilogue, arithmetic)
     return product and (lambda bias, left, right: product(left, right, bias))
 
 
