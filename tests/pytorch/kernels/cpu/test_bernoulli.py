@@ -30,8 +30,9 @@ def kernel_for(mask, probability):
 
 def test_masks_and_later_numbers_are_stocks(instruction_set):
     rng = random.Random(0)
+    torch.set_num_threads(3)
     for seed in range(150):
-        shape = rng.choice(((1,), (311,), (312,), (313,), (624,), (3, 7, 5), (2, 40, 9, 11)))
+        shape = rng.choice(((1,), (311,), (312,), (313,), (624,), (3, 7, 5), (2, 40, 9, 11), (170_001,)))
         mask = tensor(rng, shape, rng.choice(DTYPES), rng.choice(("contiguous", "permuted")))
         probability, skipped = rng.choice((0.0, 1.0, 0.9, rng.random())), rng.choice((0, 1, 2, 623, 624))
         outcomes = []

@@ -54,8 +54,10 @@ def _fill(mask: Tensor, probability: float, generator: torch.Generator) -> None:
     words = np.ctypeslib.as_array(twister.words)
     words[:] = state["words"]
     dtype, threshold = library.DTYPE_CODES[dtype_name(mask.dtype)], math.ceil(probability * 2**53)
-    fill = library.current().function("bernoulli", None, c_void_p, c_void_p, c_int64, c_int64, c_uint64)
-    fill(byref(twister), mask.data_ptr(), dtype, mask.numel(), threshold)
+    fill = library.current().function(
+        "bernoulli", None, c_void_p, c_void_p, c_int64, c_int64, c_uint64, c_int64
+    )
+    fill(byref(twister), mask.data_ptr(), dtype, mask.numel(), threshold, torch.get_num_threads())
     state["words"], state["next"], state["left"] = words, twister.used, _WORDS + 1 - twister.used
     generator.set_state(after)
 

@@ -1,5 +1,6 @@
 /* The zeros and ones that PyTorch's serial loop would draw from its Mersenne Twister, and the state
  * that it would leave. Whole blocks of the twister are made at once, in loops that compilers vectorise. */
+#include "threads.h"
 #include "vectors/vectors.h"
 
 #define TWISTER_WORDS 624
@@ -12,6 +13,8 @@ SHARED(Twister, {
 #define TWISTER_REACH 397
 #define BLOCK_DRAWS (TWISTER_WORDS / 2)
 #define BLOCKS_AT_ONCE 4
+#define BLOCKS_FOR_A_THREAD 256
+#define MOST_THREADS 4 /* Each twists through all the blocks before its own. */
 #define HIGH_BITS 0x1fffff
 #define BITS_OF_ONE 0x3f800000
 
@@ -48,26 +51,43 @@ INLINE void judge_draws(uint32_t *restrict ones, const uint32_t *restrict words,
             ones[i] = -(tempered(words[2 * i + 1]) < (uint32_t)threshold) & BITS_OF_ONE;
 }
 
-EXPORT void FOR_THIS_SET(uncliff_bernoulli)(Twister *twister, void *mask, i64 dtype, i64 count,
-                                            uint64_t threshold) {
+typedef struct {
+    Twister before, *after;
+    void *mask;
+    i64 dtype, count;
+    uint64_t threshold;
+} Drawing;
+
+/* Twisting is the lesser part of the work, so a thread finds its own state and waits for no other. */
+static void draw_blocks(const void *context, i64 first, i64 end, i64 share) {
+    (void)share;
+    const Drawing *job = context;
     /* The state is the block at `current`. A block's worth of draws goes on into the one after it. */
-    uint32_t words[(BLOCKS_AT_ONCE + 1) * TWISTER_WORDS + 1] = {0}, *current = words;
+    uint32_t words[(BLOCKS_AT_ONCE + 1) * TWISTER_WORDS] = {0}, *current = words;
     float ones[BLOCK_DRAWS + LANES] = {0};
-    memcpy(words, twister->words, sizeof twister->words);
-    for (i64 done = 0; done < count; done += BLOCK_DRAWS) {
+    i64 used = job->before.used;
+    memcpy(words, job->before.words, sizeof job->before.words);
+    for (i64 block = 0; block < end; block++) {
         if (current == words + BLOCKS_AT_ONCE * TWISTER_WORDS)
-            current = memcpy(words, current, sizeof twister->words);
-        const i64 draws = lesser(BLOCK_DRAWS, count - done);
+            current = memcpy(words, current, sizeof job->before.words);
+        const i64 draws = lesser(BLOCK_DRAWS, job->count - block * BLOCK_DRAWS);
+        char *mask = element(job->mask, job->dtype, block * BLOCK_DRAWS);
+        const bool in_place = job->dtype == FLOAT32 && draws == BLOCK_DRAWS;
         next_block(current + TWISTER_WORDS);
-        if (dtype == FLOAT32 && draws == BLOCK_DRAWS) {
-            judge_draws((uint32_t *)mask + done, current + twister->used, threshold);
-        } else {
-            judge_draws((uint32_t *)ones, current + twister->used, threshold);
-            for (i64 at = 0; at < draws; at += LANES)
-                store_some(element(mask, dtype, done + at), dtype, draws - at, load(ones + at));
-        }
-        twister->used += 2 * draws;
-        if (twister->used > TWISTER_WORDS) twister->used -= TWISTER_WORDS, current += TWISTER_WORDS;
+        if (block >= first) judge_draws(in_place ? (void *)mask : ones, current + used, job->threshold);
+        for (i64 at = 0; block >= first && !in_place && at < draws; at += LANES)
+            store_some(element(mask, job->dtype, at), job->dtype, draws - at, load(ones + at));
+        used += 2 * draws;
+        if (used > TWISTER_WORDS) used -= TWISTER_WORDS, current += TWISTER_WORDS;
     }
-    memcpy(twister->words, current, sizeof twister->words);
+    if (end * BLOCK_DRAWS < job->count) return;
+    job->after->used = used;
+    memcpy(job->after->words, current, sizeof job->after->words);
+}
+
+EXPORT void FOR_THIS_SET(uncliff_bernoulli)(Twister *twister, void *mask, i64 dtype, i64 count,
+                                            uint64_t threshold, i64 threads) {
+    const i64 blocks = ceil_divide(count, BLOCK_DRAWS);
+    run_tasks(draw_blocks, &(Drawing){*twister, twister, mask, dtype, count, threshold}, blocks,
+              lesser(lesser(threads, MOST_THREADS), 1 + blocks / BLOCKS_FOR_A_THREAD));
 }
