@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -98,13 +99,16 @@ def _gradients(
     def product(left: Tensor, right: Tensor) -> Tensor:
         return method.all_steps(left, _working(right).flatten(0, -2), None).contiguous()
 
+    of_input_bias = functools.cache(lambda: of_input_gates.sum(0))
     recipes: tuple[Callable[[], Tensor], ...] = (
         lambda: product(of_input_gates, input_weight).view(input.shape),
         *(state.contiguous for state in found.states),
         lambda: product(of_input_gates.t(), input),
         lambda: product(of_hidden_gates.t(), saved[0][:-1]),
-        lambda: of_input_gates.sum(0),
-        lambda: of_hidden_gates.sum(0),
+        of_input_bias,
+        lambda: (
+            of_input_bias().clone() if found.hidden_gates is found.input_gates else of_hidden_gates.sum(0)
+        ),
     )
     return [recipe() if wanted else None for recipe, wanted in zip(recipes, needed, strict=False)]
 
