@@ -16,6 +16,7 @@ from uncliff.pytorch.kernels.cpu.program import segment
 from uncliff.pytorch.regions import replay, winners
 from uncliff.pytorch.regions.modules import running
 from uncliff.pytorch.regions.replay import schedule
+from uncliff.pytorch.regions.replay.lowering import lower
 from uncliff.pytorch.regions.strategy import Declined
 
 
@@ -56,6 +57,28 @@ def test_a_norm_with_its_residual_and_gradients_is_one_loop():
     graph = traced(both, inputs)
     assert steps_of(graph) == ["loop"]
     assert_like_stock(both, inputs, replayed(graph)(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("cut", "is_joined"),
+    [
+        (lambda x: (x[2], x[0], x[-3], x[3]), True),
+        (lambda x: (x[:, -2:], x[:, 1:3]), True),
+        (lambda x: (x[:, :4], x[:, 3:]), False),
+        (lambda x: (x[1], x[1]), False),
+        (lambda x: (x[1], x[:, 2]), False),
+        (lambda x: (x[:, ::2], x[:, 1:2]), False),
+    ],
+)
+def test_the_gradients_of_separate_slices_are_not_added(cut, is_joined):
+    def gradient(x):
+        pieces = cut(x := x.detach().requires_grad_())
+        return torch.autograd.grad(pieces, x, [each.detach().exp() for each in pieces])
+
+    inputs = [torch.randn(4, 7, 9, generator=torch.Generator().manual_seed(0))]
+    graph = traced(gradient, inputs)
+    assert_like_stock(gradient, inputs, replayed(graph)(*inputs))
+    assert is_joined != any(each.operation == "ADD" for loop in lower(graph).steps for each in loop.code)
 
 
 def test_long_sums_keep_their_precision():

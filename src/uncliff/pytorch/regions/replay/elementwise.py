@@ -11,7 +11,7 @@ import torch
 
 from uncliff.pytorch.kernels.cpu.program.expressions import Expression, expression, rounded
 from uncliff.pytorch.kernels.cpu.program.loops import Loop, loop_of
-from uncliff.pytorch.kernels.cpu.program.sizes import Size, Varying
+from uncliff.pytorch.kernels.cpu.program.sizes import Size, Varying, hint
 from uncliff.pytorch.kernels.cpu.program.views import FLOATS, Unsupported, View
 from uncliff.pytorch.regions.replay.rules import rule
 
@@ -28,6 +28,7 @@ tanh, sigmoid, normal, absolute = map(_operation, ("TANH", "SIGMOID", "NORMAL", 
 
 _TANH_SCALE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # (1 + tanh u) / 2 is the sigmoid of 2u.
 _EXACT_INTEGERS = 1 << 24
+_MOST_PIECES = 16  # Each partial sum lists them all, though only the last one runs.
 
 
 def _number(value: Any) -> float:
@@ -81,7 +82,6 @@ def _lerp(start: Expression, end: Expression, weight: Any) -> Expression:
 
 # The first argument, and every tensor, is an expression. `g` is the gradient of the result `y`.
 _ARITHMETIC: dict[str, Formula] = {
-    "add.Tensor add.Scalar": lambda a, b, alpha: a + expression(b) * alpha,
     "sub.Tensor sub.Scalar": lambda a, b, alpha: a - expression(b) * alpha,
     "rsub.Tensor rsub.Scalar": lambda a, b, alpha: expression(b) - a * alpha,
     "mul.Tensor mul.Scalar": lambda a, b: a * b,
@@ -270,8 +270,40 @@ def _select_scatter(out: View, base: Any, piece: View, axis: int, index: Any) ->
     return _place(out, base, piece.unsqueezed([axis % out.rank]), axis, index)
 
 
-rule("slice_backward")(lambda out, piece, sizes, *place: _slice_scatter(out, 0, piece, *place))
-rule("select_backward")(lambda out, piece, sizes, *place: _select_scatter(out, 0, piece, *place))
+@rule("slice_backward")
+def _slice_backward(
+    out: View, piece: View, sizes: Any, axis: int, start: Any, end: Any, step: Any
+) -> list[Loop]:
+    if step == 1 and all(isinstance(each, int) for each in (start, piece.sizes[axis], out.sizes[axis])):
+        out.buffer.pieces = axis % out.rank, {slice(start, None).indices(hint(out.sizes[axis]))[0]: piece}
+    return _place(out, 0, piece, axis, start, step)
+
+
+@rule("select_backward")
+def _select_backward(out: View, piece: View, sizes: Any, axis: int, index: Any) -> list[Loop]:
+    return _slice_backward(out, piece.unsqueezed([axis % out.rank]), sizes, axis, index, None, 1)
+
+
+@rule("add.Tensor add.Scalar")
+def _add(out: View, a: Any, b: Any, alpha: Any) -> list[Loop]:
+    """Adds. The gradients of a tensor's separate slices are laid side by side, without their zeros."""
+    both = [
+        each.buffer.pieces
+        for each in (a, b)
+        if isinstance(each, View) and each.buffer.pieces and each == each.buffer.whole
+        if (each.sizes, each.dtype) == (out.sizes, out.dtype)
+    ]
+    if alpha == 1 and len(both) == 2 and (axis := both[0][0]) == both[1][0]:
+        pieces = sorted([*both[0][1].items(), *both[1][1].items()], key=lambda each: each[0])
+        ends = [0, *(start + hint(piece.sizes[axis]) for start, piece in pieces)]
+        starts = [*(start for start, _ in pieces), hint(out.sizes[axis])]
+        gaps = [(end, start - end) for end, start in zip(ends, starts, strict=True)]
+        if all(length >= 0 for _, length in gaps) and len(dict(pieces)) == len(pieces) <= _MOST_PIECES:
+            out.buffer.pieces, out.buffer.disjoint = (axis, dict(pieces)), True
+            parts = [(out.narrowed(axis, start, piece.sizes[axis]), piece) for start, piece in pieces]
+            zeros = [(out.narrowed(axis, *gap), 0) for gap in gaps]
+            return [loop for part in (*parts, *zeros) for loop in _copy(*part)]
+    return _arithmetic(lambda a, b, alpha: a + expression(b) * alpha, out, a, b, alpha)
 
 
 @rule("constant_pad_nd")

@@ -157,7 +157,11 @@ def _lower_call(
     steps.append(Call(target, args, kwargs, result, mutates))
     for variable in variables_in((args, kwargs)):
         if isinstance(variable, Buffer):
-            variable.constant = None  # The call may change it, or return a view that a later one changes.
+            # The call may change it, or return a view that a later one changes.
+            variable.constant = variable.pieces = None
+    if mutates:  # It may change the source of any piece.
+        for variable in (each for step in steps for each in step.writes if isinstance(each, Buffer)):
+            variable.pieces = None
     return result
 
 

@@ -34,6 +34,7 @@ class Buffer:
     sizes: Sizes
     strides: Sizes
     constant: float | None = None  # What every element is known to be.
+    pieces: tuple[int, dict[int, View]] | None = None  # An axis, and by their starts all that is not zero.
     disjoint: bool = False  # No element is written twice, so its writers may run in any order.
 
     @property
