@@ -3,6 +3,7 @@ import copy
 import itertools
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -52,9 +53,11 @@ def train(make_optimizer, steps=200):
 
 
 def fused_calls(work):
-    with torch.profiler.profile() as profiler:
+    native = mock.patch.object(optimizers, "adam_update", wraps=optimizers.adam_update)
+    with torch.profiler.profile() as profiler, native as update:
         work()
-    return sum(each.count for each in profiler.key_averages() if each.key.startswith("aten::_fused_"))
+    stock = sum(each.count for each in profiler.key_averages() if each.key.startswith("aten::_fused_"))
+    return stock + update.call_count
 
 
 @pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
@@ -188,6 +191,52 @@ def test_each_form_of_clipping_gives_stocks_norm_and_gradients(form, scale):
         torch.testing.assert_close(clipped(), stock, rtol=0, atol=0, equal_nan=True)
     scales_at_once = any(each.key == "aten::_foreach_mul_" for each in profiler.key_averages())
     assert scales_at_once == (form == "foreach" or (form == "fused" and scale != 0.01))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 100.0, 1e30, float("nan")])
+def test_the_euclidean_norm_of_many_gradients_is_stocks(scale):
+    def clipped():
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(torch.empty(size)) for size in (7, 0, 70_001, 256, 513, ())]
+        for each in parameters:
+            each.grad = scale * torch.randn(each.shape)
+        return nn.utils.clip_grad_norm_(parameters, 1), [each.grad for each in parameters]
+
+    stock = clipped()
+    with contextlib.ExitStack() as undo:
+        apply_optimizer_regions([Region("optimizer", "clipping", "fused", 2.0)], undo)
+        torch.testing.assert_close(clipped(), stock, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def test_parameters_that_have_taken_different_numbers_of_steps():
+    def trained():
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(torch.randn(size)) for size in (30_001, 5, 777)]
+        optimizer = torch.optim.AdamW(parameters, 0.1)
+        for step in range(3):
+            for each in parameters[: step + 1]:
+                each.grad = torch.randn(each.shape)
+            optimizer.step()
+        return parameters, optimizer.state_dict()["state"]
+
+    stock = trained()
+    with planned("fused"):
+        torch.testing.assert_close(trained(), stock, rtol=1e-6, atol=1e-6)
+
+
+def test_parameters_that_share_memory_are_updated_one_after_the_other():
+    def trained():
+        shared = torch.ones(100_000)
+        parameters = [nn.Parameter(shared), nn.Parameter(shared[1:])]
+        for each in parameters:
+            each.grad = torch.ones_like(each)
+        torch.optim.AdamW(parameters, 0.1, weight_decay=1).step()
+        return shared
+
+    stock, results = trained(), []
+    with planned("fused"):
+        assert fused_calls(lambda: results.append(trained())) == 2
+    torch.testing.assert_close(results, [stock])
 
 
 def test_without_a_plan_the_fastest_form_is_kept_after_a_few_turns(monkeypatch):

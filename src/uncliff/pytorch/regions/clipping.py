@@ -1,4 +1,4 @@
-"""Clips gradients by their norm in another form: a loop, `foreach`, or on a CPU with no idle scaling."""
+"""Clips gradients by their norm in another form: a loop, `foreach`, or on a CPU in one pass with no idle scaling."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torch.nn.utils import clip_grad
 from uncliff.model.plan import CLIPPING, OptimizerForm
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
+from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu.updates import total_norm
 from uncliff.pytorch.tensors import kind_of_tensor
 
 Update = Callable[[OptimizerForm], None]
@@ -48,7 +50,7 @@ def _swapped(stock: Callable[..., Tensor], choose: Chooser) -> Callable[..., Ten
 
         def update(form: OptimizerForm) -> None:
             if form == "fused" and gradients[0].is_cpu and hasattr(clip_grad, "_get_total_norm"):
-                norms.append(norm := clip_grad._get_total_norm(gradients, *args, **options))
+                norms.append(norm := _total_norm(gradients, *args, **options))
                 if not float(max_norm) / (norm + _EPSILON) >= 1:
                     clip_grad._clip_grads_with_norm_(listed, max_norm, norm)
             else:
@@ -60,10 +62,22 @@ def _swapped(stock: Callable[..., Tensor], choose: Chooser) -> Callable[..., Ten
     return clip
 
 
+def _total_norm(gradients: list[Tensor], norm_type: Any = 2.0, error_if_nonfinite: bool = False) -> Tensor:
+    is_native = float(norm_type) == 2 and not error_if_nonfinite and library.unavailable_reason() is None
+    if is_native and all(each.dtype == torch.float32 and each.is_contiguous() for each in gradients):
+        return total_norm(gradients)
+    return clip_grad._get_total_norm(gradients, norm_type, error_if_nonfinite)
+
+
+def is_plain_array(tensor: Tensor) -> bool:
+    """Tells whether a kernel may read the tensor's memory as its values."""
+    return kind_of_tensor(tensor) is None and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
 def _can_swap(gradients: list[Tensor]) -> bool:
     if not gradients or torch._C._len_torch_dispatch_stack() or is_capturing():
         return False
     device = gradients[0].device
     return device.type in ("cpu", "cuda") and all(
-        type(each) is Tensor and each.device == device and kind_of_tensor(each) is None for each in gradients
+        type(each) is Tensor and each.device == device and is_plain_array(each) for each in gradients
     )

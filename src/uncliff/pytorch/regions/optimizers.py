@@ -1,6 +1,6 @@
 """Runs an optimizer's update in another of PyTorch's own forms: a loop, `foreach` or fused.
 
-On a CPU, the fused form of Adam in half precision is our own kernel, which rounds as the loop does.
+On a CPU, Adam's fused form is our own kernel, which rounds as the loop does and so takes half precision too.
 
 The swap is below the optimizer object, in the function that its `step` calls with lists of tensors.
 So its `param_groups`, its state and its hooks stay as they are, and a checkpoint resumes without uncliff.
@@ -9,6 +9,7 @@ So its `param_groups`, its state and its hooks stay as they are, and a checkpoin
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -24,9 +25,8 @@ from uncliff.pytorch.devices import timed_on
 from uncliff.pytorch.devices.gpus import is_capturing
 from uncliff.pytorch.hooks.dynamo import is_compiling, never_compiled
 from uncliff.pytorch.kernels.cpu import library
-from uncliff.pytorch.kernels.cpu.adam import adam_update
-from uncliff.pytorch.regions.clipping import Chooser, Update, swap_clipping
-from uncliff.pytorch.tensors import kind_of_tensor
+from uncliff.pytorch.kernels.cpu.updates import adam_update
+from uncliff.pytorch.regions.clipping import Chooser, Update, is_plain_array, swap_clipping
 
 _RULES = ("adam", "adamw", "sgd")  # From PyTorch 2.6 on, AdamW goes through Adam's functions.
 _FUNCTIONS: dict[OptimizerForm, str] = {
@@ -36,7 +36,7 @@ _FUNCTIONS: dict[OptimizerForm, str] = {
 }
 # With any of these, the forms differ in more than rounding: Nesterov's `foreach` writes to the gradients.
 _DECLINED_OPTIONS = ("capturable", "differentiable", "has_sparse_grad", "has_complex", "nesterov")
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AUTO_TURNS = 3
 
 _choosers: list[Chooser] = []
@@ -157,23 +157,41 @@ def _can_swap(rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> boo
     if not lists or not all(isinstance(each, list) for each in lists) or not (parameters := lists[0]):
         return False
     dtype, device = parameters[0].dtype, parameters[0].device
-    if dtype in _HALF_DTYPES:
-        has_kernel = rule != "sgd" and device.type == "cpu" and library.unavailable_reason() is None
-        has_kernel = has_kernel and not options["amsgrad"] and not options["maximize"]
-    else:
-        has_kernel = dtype == torch.float32 and _has_fused_kernel(rule, device.type)
+    has_kernel = _is_native(rule, parameters[0], options) or (
+        dtype == torch.float32 and _has_fused_kernel(rule, device.type)
+    )
     if torch._C._len_torch_dispatch_stack() or is_capturing() or not has_kernel:
         return False
     alike = lists[: 2 + bool(options["momentum"])] if rule == "sgd" else lists[:-1]
-    return len(set(map(id, parameters))) == len(parameters) and all(
-        each is not None
-        and kind_of_tensor(each) is None
-        and (each.dtype, each.device) == (dtype, device)
-        and (each.shape, each.stride()) == (parameter.shape, parameter.stride())
-        and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))
-        for tensors in alike
-        for each, parameter in zip(tensors, parameters, strict=False)
+    layouts = list(map(_layout, parameters))
+    return (
+        len(set(map(id, parameters))) == len(parameters)
+        and all(each and each[:2] == (dtype, device) for each in layouts)
+        and all(
+            each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last)
+            for each in parameters
+        )
+        and all(list(map(_layout, tensors)) == layouts for tensors in alike[1:] if tensors)
     )
+
+
+def _layout(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    if tensor is None or not is_plain_array(tensor):
+        return None
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def _is_native(rule: str, parameter: Tensor, options: dict[str, Any]) -> bool:
+    if rule == "sgd" or options["amsgrad"] or options["maximize"]:
+        return False
+    # A decay that is added to the gradient takes us a pass of its own, which PyTorch's kernel does not need.
+    if parameter.dtype == torch.float32 and options["weight_decay"] and not _is_decoupled(rule, options):
+        return False
+    return parameter.is_cpu and parameter.dtype in _NATIVE_DTYPES and library.unavailable_reason() is None
+
+
+def _is_decoupled(rule: str, options: dict[str, Any]) -> bool:
+    return bool(options.get("decoupled_weight_decay", rule == "adamw"))
 
 
 @functools.cache
@@ -187,8 +205,8 @@ def _has_fused_kernel(rule: str, device_type: str) -> bool:
 def _fuse(fused: Callable[..., None], rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> None:
     if rule == "sgd":
         fused(*lists, **options)
-    elif lists[0][0].dtype in _HALF_DTYPES:
-        _update_in_half_precision(rule, lists, options)
+    elif _is_native(rule, lists[0][0], options):
+        _update_natively(rule, lists, options)
     else:
         # The kernel wants its counts of steps in float32 on the device. The optimizer's stay where they are.
         *tensors, steps = lists
@@ -198,21 +216,32 @@ def _fuse(fused: Callable[..., None], rule: str, lists: tuple[Any, ...], options
         torch.autograd.graph.increment_version(parameter)
 
 
-def _update_in_half_precision(rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _update_natively(rule: str, lists: tuple[Any, ...], options: dict[str, Any]) -> None:
     parameters, gradients, means, squares, _, steps = lists
     lr, weight_decay = options["lr"], options["weight_decay"]
-    decoupled = options.get("decoupled_weight_decay", rule == "adamw")
-    torch._foreach_add_(steps, 1)
-    for parameter, gradient, mean, square, step in zip(
-        parameters, gradients, means, squares, steps, strict=True
+    decoupled = _is_decoupled(rule, options)
+    update = functools.partial(
+        adam_update,
+        lr=lr,
+        betas=(options["beta1"], options["beta2"]),
+        eps=options["eps"],
+        decay=1 - lr * weight_decay if decoupled else 1,
+    )
+    # With a number in place of the tensor, each addition would convert it.
+    torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
+    counts = [each.item() for each in steps]
+    adds_decay = weight_decay and not decoupled
+    if not adds_decay and not _overlap(parameters):
+        update((parameters, gradients, means, squares), counts)
+        return
+    for parameter, gradient, mean, square, count in zip(
+        parameters, gradients, means, squares, counts, strict=True
     ):
-        adam_update(
-            parameter,
-            gradient.add(parameter, alpha=weight_decay) if weight_decay and not decoupled else gradient,
-            (mean, square),
-            step=step.item(),
-            lr=lr,
-            betas=(options["beta1"], options["beta2"]),
-            eps=options["eps"],
-            decay=1 - lr * weight_decay if decoupled else 1,
-        )
+        decayed = gradient.add(parameter, alpha=weight_decay) if adds_decay else gradient
+        update(([parameter], [decayed], [mean], [square]), [count])
+
+
+def _overlap(tensors: list[Tensor]) -> bool:
+    """Tells whether dense tensors share memory, as weights do that are tied through `.data`."""
+    spans = sorted((each.data_ptr(), each.nbytes) for each in tensors)
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))

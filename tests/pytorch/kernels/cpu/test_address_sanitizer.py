@@ -18,7 +18,7 @@ import torch
 
 from tests.pytorch.kernels.cpu import fused_calls, indexing_calls, problems, spatial_calls
 from tests.pytorch.regions.replay import graphs
-from uncliff.pytorch.kernels.cpu import bernoulli, launch, library
+from uncliff.pytorch.kernels.cpu import bernoulli, launch, library, updates
 from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
 from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
@@ -112,6 +112,10 @@ def exercise(path: Path) -> None:
                     torch.randn(steps, batch, gates * size), initial, weight, weight[:, 0] + 0
                 )
                 cell.backward(saved, weight, torch.randn(steps, batch, size), initial)
+        for dtype in (torch.float32, torch.float16):
+            lists = [[torch.ones(size, dtype=dtype) for size in (3, 0, 30_001, 256)] for _ in range(4)]
+            updates.adam_update(lists, [1, 2, 3, 4], lr=0.1, betas=(0.9, 0.99), eps=1e-3, decay=1)
+        updates.total_norm([torch.ones(size) for size in (3, 0, 30_001, 256)])
         for count in (1, 311, 313, 2000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
         forced.handle.uncliff_assume_idle_adders(ctypes.c_int64(1))
