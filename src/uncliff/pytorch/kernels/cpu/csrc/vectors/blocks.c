@@ -119,10 +119,37 @@ INLINE void gather_transposing(float *to, i64 stride, Block block, const i64 dty
     }
 }
 
+/* A whole vector of columns, whose offsets stay in registers. A stride of two takes two loads. */
+INLINE void gather_lanes(float *to, i64 stride, Block block, const Step *columns, const i64 dtype) {
+    i64 offsets[LANES];
+    bool alternates = true;
+    UNROLL
+    for (int i = 0; i < LANES; i++) alternates &= (offsets[i] = columns[i].offset) == columns->offset + 2 * i;
+    for (i64 r = 0; alternates && r < block.row_count; r++) {
+        const char *row = element(block.base, dtype, block.rows[r].offset + offsets[0]);
+        Vector v[2] = {load_as(row, dtype), load_first(element(row, dtype, LANES), dtype, LANES - 1)};
+        deinterleave(v);
+        store(to + r * stride, v[0]);
+    }
+    if (alternates) return;
+    for (i64 r = 0; r < block.row_count; r++) {
+        const char *row = element(block.base, dtype, block.rows[r].offset);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            memcpy(element(to + r * stride, dtype, i), element(row, dtype, offsets[i]), item_bytes(dtype));
+    }
+    for (i64 r = 0; dtype != FLOAT32 && r < block.row_count; r++)
+        store(to + r * stride, load_as(to + r * stride, dtype));
+}
+
 INLINE void gather_elements(float *to, i64 stride, Block block, const i64 dtype) {
     for (i64 c = 0; c < block.column_count; c += LANES) {
         const i64 count = lesser(LANES, block.column_count - c);
         const Step *columns = block.columns + c;
+        if (count == LANES) {
+            gather_lanes(to + c, stride, block, columns, dtype);
+            continue;
+        }
         for (i64 r = 0; r < block.row_count; r++) {
             const char *row = element(block.base, dtype, block.rows[r].offset);
             float *values = to + r * stride + c;
