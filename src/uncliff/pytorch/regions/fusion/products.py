@@ -53,6 +53,8 @@ def convolution(node: Node) -> None:
         and tails.is_dense(tensor(node), order)
     )
     require(not nodes.stock_has_faster_arithmetic(dtype))
+    # With one position, as in squeeze-and-excitation, a call from Python costs more than a pass over the result.
+    require(not equal(tensor(node).shape[2:], [1, 1]))
     norm = nodes.only_user(node)
     normalised = norms.frozen_result(norm) if norm and tails.in_one_pass(node, norm) else None
     tail = tails.tail_of(normalised or node, keeps=False)

@@ -21,7 +21,7 @@ from uncliff.pytorch.kernels.cpu.convolution.layer import (
     convolution_kernel,
     sum_over_positions,
 )
-from uncliff.pytorch.kernels.cpu.convolution.staging import Staging
+from uncliff.pytorch.kernels.cpu.convolution.staging import Staging, space_for
 from uncliff.pytorch.kernels.cpu.convolution.windows import Sweep
 from uncliff.pytorch.tensors import Kernel
 
@@ -121,6 +121,7 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
         )
         for piece in pieces
     ]
+    allocate = space_for(piece.staging for piece in pieces)
 
     def compute(
         input: Tensor,
@@ -132,8 +133,9 @@ def _mapping(each: PassTensors, pieces: list[_Piece]) -> Compute:
     ) -> None:
         source, target = (output, input) if backward else (input, output)
         addresses = operands.addresses(weight, target, bias, other, None, scale)
+        space = allocate()
         for stage, launches in work:
-            staged = stage(source)
+            staged = stage(source, space)
             for launch in launches:
                 launch(staged.data_ptr(), *addresses)
 
@@ -188,11 +190,13 @@ def _weight_gradient(each: PassTensors, pieces: list[_Piece]) -> Compute:
     work = [
         (piece.staging, contraction_launcher(_weight_contraction(each, piece, dtype))) for piece in pieces
     ]
+    allocate = space_for(piece.staging for piece in pieces)
 
     def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
         sums = torch.zeros_like(weight, dtype=torch.float32) if in_pieces else weight
+        space = allocate()
         for stage, launch in work:
-            staged = stage(input)
+            staged = stage(input, space)
             launch(*operands.addresses(staged, output, sums, sums if in_pieces else None, None, None, None))
         if in_pieces:
             weight.copy_(sums)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
 from uncliff.operators.problem import Operand
-from uncliff.pytorch.kernels.cpu import operands
+from uncliff.pytorch.kernels.cpu import library, operands
+from uncliff.pytorch.kernels.cpu.launch import launcher
 
-_LEAST_BYTES_TO_ZERO_BY_SIDES = 2 << 20
+_ABSENT_AXIS = 1, 0, 1, 0
 
 
 class Staging:
@@ -31,34 +32,31 @@ class Staging:
         shape = [len(each) for each in ranges]
         self.operand = operands.dense("float32", shape, channels_last=source.channels_last)
         self.origin = -_offset(ranges, self.operand)  # Where element zero of the source would lie.
-        self._allocate = operands.allocator(self.operand)
-        self._stored_shape = tuple(len(each) for each in stored)
-        self._from = (source.strides, _offset(stored, source))
-        self._to = (self.operand.strides, self.origin + _offset(stored, self.operand))
-        small = self.operand.stored_bytes < _LEAST_BYTES_TO_ZERO_BY_SIDES or not all(self._stored_shape)
-        self._margins = [
-            (tuple(map(len, box)), self.operand.strides, self.origin + _offset(box, self.operand))
-            for box in ([ranges] if small else _margins(ranges, stored))
+        axes = [
+            (len(whole), inner.start - whole.start, len(inner), stride)
+            for whole, inner, stride in zip(ranges, stored, source.strides, strict=True)
         ]
+        if source.channels_last:
+            axes.append(axes.pop(1))
+        if len(axes) == 3:  # The threads share out all but the last two axes.
+            axes.insert(2, _ABSENT_AXIS)
+        fields = zip(*[_ABSENT_AXIS] * (5 - len(axes)), *axes, strict=True)
+        box = library.structure("Staging")(
+            library.DTYPE_CODES[source.dtype], _offset(stored, source), *fields
+        )
+        self._launch = launcher("stage", box, tensors=2)
 
-    def __call__(self, source: Tensor) -> Tensor:
+    def __call__(self, source: Tensor, space: Tensor | None) -> Tensor:
         if not self.copies:
             return source
-        staged = self._allocate()
-        for margin in self._margins:
-            staged.as_strided(*margin).zero_()
-        if all(self._stored_shape):
-            strides, offset = self._from
-            stored = source.detach().as_strided(self._stored_shape, strides, source.storage_offset() + offset)
-            staged.as_strided(self._stored_shape, *self._to).copy_(stored)
-        return staged
+        self._launch(*operands.addresses(source, space))
+        return operands.present(space)
 
 
-def _margins(ranges: Sequence[range], stored: Sequence[range]) -> Iterator[list[range]]:
-    for axis, (whole, inner) in enumerate(zip(ranges, stored, strict=True)):
-        for side in (range(whole.start, inner.start), range(inner.stop, whole.stop)):
-            if side:
-                yield [*ranges[:axis], side, *ranges[axis + 1 :]]
+def space_for(stagings: Iterable[Staging]) -> Callable[[], Tensor | None]:
+    """Gives a function that allocates the memory which these take in turn."""
+    floats = [each.operand.elements for each in stagings if each.copies]
+    return operands.allocator(operands.dense("float32", (max(1, *floats),))) if floats else lambda: None
 
 
 def _offset(ranges: Sequence[range], operand: Operand) -> int:

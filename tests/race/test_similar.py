@@ -1,0 +1,54 @@
+"""Races many similar layers briefly when the time is short, with a worker whose timings are scripted."""
+
+import pytest
+
+from tests.examples import LIMITS, evidence_of, product, profiled
+from tests.race.test_winner import Fixed
+from uncliff.model.race import Entrant, Race, Winner
+from uncliff.race.protocol import Answer
+from uncliff.race.scheduler import RaceScheduler
+from uncliff.race.winner import pick_winner
+
+
+def requests_within(seconds):
+    requests = []
+
+    class Scripted:
+        def ask(self, request, **limits):
+            requests.append(request)
+            times = {"quick": 1.0, "close": 1.15, "slow": 2.0}
+            entrants = [
+                Entrant(name, "won" if name == "quick" else "slower", each)
+                for name, each in times.items()
+                if name not in request.skip
+            ]
+            operator, winner = request.operator, Winner("quick", "", "", 1.2, 0.0)
+            return Answer(race=Race(operator.problem, 0.1, entrants, winner, operator.outputs))
+
+    wide = (profiled(product(64, 2**power, 64), 0.5) for power in range(5, 12))
+    profile = evidence_of(*wide, profiled(product(1, 64, 64), 0.4)).profile
+    RaceScheduler(Scripted(), seconds, threads=1, unsafe=False).race_profile(profile, LIMITS, lambda *_: None)
+    return [each for each in requests if not each.compiling]
+
+
+def test_candidates_drop_out_as_they_lose_and_another_kind_races_in_full():
+    requests = requests_within(2.0)
+    assert [(each.is_brief, set(each.skip)) for each in requests[:3]] == [
+        (False, set()),
+        (True, {"slow"}),
+        (True, {"slow", "close"}),
+    ]
+    assert [each.favourites for each in requests] == [(), *[("quick",)] * 6, ()]
+
+
+def test_with_time_enough_every_candidate_races():
+    assert {(each.is_brief, each.skip) for each in requests_within(100)} == {(False, ())}
+
+
+@pytest.mark.parametrize(
+    ("favourites", "error", "winner"), [((), 1e-7, None), (("ours",), 1e-7, "ours"), (("ours",), 1e-3, None)]
+)
+def test_a_favourite_needs_a_smaller_lead_and_the_same_accuracy(favourites, error, winner):
+    stock, ours = Fixed("stock", 0.0105), Fixed("ours", 0.01, errs=error)
+    result = pick_winner(stock, [ours], stock.takes, lambda: 3e-8, favourites=favourites, is_brief=True)
+    assert (result.winner, ours.calls) == (winner, 5)
