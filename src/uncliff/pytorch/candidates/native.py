@@ -30,7 +30,11 @@ from uncliff.pytorch.kernels.cpu.convolution.depthwise import (
     has_many_groups,
 )
 from uncliff.pytorch.kernels.cpu.convolution.planar import has_wide_rows, planar_kernel
-from uncliff.pytorch.kernels.cpu.convolution.toom_cook import repays_its_mixing, toom_cook_kernel
+from uncliff.pytorch.kernels.cpu.convolution.toom_cook import (
+    beats_direct_method,
+    repays_its_mixing,
+    toom_cook_kernel,
+)
 from uncliff.pytorch.kernels.cpu.convolution.winograd import (
     has_enough_channels,
     repays_its_transforms,
@@ -92,6 +96,7 @@ CANDIDATES = (
         reason="PyTorch unfolds or reorders this layer's tensors on every call, or has no fast kernel for it",
         operators=CONVOLUTIONS,
         build=dense_convolution_kernel,
+        promising=_of_layer(lambda layer: not beats_direct_method(layer)),
     ),
     native_candidate(
         name="native-grouped",
