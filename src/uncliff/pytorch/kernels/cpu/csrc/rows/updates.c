@@ -16,6 +16,7 @@ SHARED(AdamStep, { double size, correction; });
 enum { PARAMETER, GRADIENT, FIRST_MOMENT, SECOND_MOMENT, ADAM_TENSORS };
 
 #define TASK_ELEMENTS 256
+#define BYTES_AHEAD 512
 
 typedef struct ListJob ListJob;
 
@@ -48,7 +49,9 @@ static void run_list(const TensorList *list, const Call *call, Stretch *stretch)
     run_tasks(run_stretches, &job, tasks, threads_for(4.0 * TASK_ELEMENTS * tasks, call));
 }
 
-INLINE void update(const ListJob *job, i64 tensor, i64 first, i64 count, const i64 dtype) {
+/* Half precision goes through each stage `together` elements at a time. One loop would be a chain of
+ * roundings too long for the processor to overlap with the next. */
+INLINE void update(const ListJob *job, i64 tensor, i64 first, i64 end, const i64 together, const i64 dtype) {
     const Adam *adam = (const Adam *)(job->sizes + job->list->count);
     const AdamStep own = ((const AdamStep *)(adam + 1))[tensor];
     const Vector decay = broadcast((float)adam->decay), step = broadcast((float)own.size);
@@ -62,41 +65,42 @@ INLINE void update(const ListJob *job, i64 tensor, i64 first, i64 count, const i
     char *at[ADAM_TENSORS];
     UP_TO_FOUR(i, ADAM_TENSORS,
                at[i] = element(job->call->tensors[i * job->list->count + tensor], dtype, first));
-    /* One loop would be a chain of roundings too long for the processor to overlap with the next. */
-    Vector changes[TASK_ELEMENTS / LANES], roots[TASK_ELEMENTS / LANES];
-    for (i64 i = 0; i * LANES < count; i++) {
-        const i64 lanes = count - i * LANES, byte = i * LANES * item_bytes(dtype);
-        UP_TO_FOUR(each, ADAM_TENSORS, PREFETCH_FAR(at[each] + byte + TASK_ELEMENTS * item_bytes(dtype)));
-        const Vector gradient = load_some(at[GRADIENT] + byte, dtype, lanes);
-        const Vector old = load_some(at[FIRST_MOMENT] + byte, dtype, lanes);
-        const Vector mean =
-            multiply_add(first_weight, subtract(gradient, old), from_gradient ? gradient : old);
-        const Vector kept =
-            rounded(multiply(load_some(at[SECOND_MOMENT] + byte, dtype, lanes), second_beta), dtype);
-        const Vector square = multiply_add(multiply(second_weight, gradient), gradient, kept);
-        store_some(at[FIRST_MOMENT] + byte, dtype, lanes, mean);
-        store_some(at[SECOND_MOMENT] + byte, dtype, lanes, square);
-        changes[i] = multiply(step, rounded(mean, dtype)), roots[i] = rounded(square, dtype);
-    }
-    for (i64 i = 0; i * LANES < count; i++)
-        roots[i] = divide(rounded(square_root(roots[i]), dtype), correction);
-    for (i64 i = 0; i * LANES < count; i++) roots[i] = rounded(add(rounded(roots[i], dtype), epsilon), dtype);
-    for (i64 i = 0; i * LANES < count; i++) {
-        char *parameter = element(at[PARAMETER], dtype, i * LANES);
-        const Vector decayed =
-            rounded(multiply(load_some(parameter, dtype, count - i * LANES), decay), dtype);
-        store_some(parameter, dtype, count - i * LANES, add(decayed, divide(changes[i], roots[i])));
+    for (; first < end; first += together) {
+        const i64 count = end - first,
+                  vectors = together == LANES ? 1 : ceil_divide(lesser(together, count), LANES);
+        Vector changes[TASK_ELEMENTS / LANES], roots[TASK_ELEMENTS / LANES];
+        for (i64 i = 0; i < vectors; i++) {
+            const i64 lanes = count - i * LANES, byte = i * LANES * item_bytes(dtype);
+            UP_TO_FOUR(each, ADAM_TENSORS, PREFETCH_FAR(at[each] + byte + BYTES_AHEAD));
+            const Vector gradient = load_some(at[GRADIENT] + byte, dtype, lanes);
+            const Vector old = load_some(at[FIRST_MOMENT] + byte, dtype, lanes);
+            const Vector mean =
+                multiply_add(first_weight, subtract(gradient, old), from_gradient ? gradient : old);
+            const Vector kept =
+                rounded(multiply(load_some(at[SECOND_MOMENT] + byte, dtype, lanes), second_beta), dtype);
+            const Vector square = multiply_add(multiply(second_weight, gradient), gradient, kept);
+            store_some(at[FIRST_MOMENT] + byte, dtype, lanes, mean);
+            store_some(at[SECOND_MOMENT] + byte, dtype, lanes, square);
+            changes[i] = multiply(step, rounded(mean, dtype)), roots[i] = rounded(square, dtype);
+        }
+        for (i64 i = 0; i < vectors; i++)
+            roots[i] = divide(rounded(square_root(roots[i]), dtype), correction);
+        for (i64 i = 0; i < vectors; i++) roots[i] = rounded(add(rounded(roots[i], dtype), epsilon), dtype);
+        for (i64 i = 0; i < vectors; i++) {
+            char *parameter = element(at[PARAMETER], dtype, i * LANES);
+            const Vector decayed =
+                rounded(multiply(load_some(parameter, dtype, count - i * LANES), decay), dtype);
+            store_some(parameter, dtype, count - i * LANES, add(decayed, divide(changes[i], roots[i])));
+        }
+        UP_TO_FOUR(i, ADAM_TENSORS, at[i] = element(at[i], dtype, together));
     }
 }
 
 static void update_stretch(const ListJob *job, i64 tensor, i64 first, i64 end, i64 share) {
     (void)share;
-    for (; first < end; first += TASK_ELEMENTS) {
-        const i64 count = lesser(TASK_ELEMENTS, end - first);
-        if (job->list->dtype == FLOAT32) update(job, tensor, first, count, FLOAT32);
-        else if (job->list->dtype == FLOAT16) update(job, tensor, first, count, FLOAT16);
-        else update(job, tensor, first, count, BFLOAT16);
-    }
+    if (job->list->dtype == FLOAT32) update(job, tensor, first, end, LANES, FLOAT32);
+    else if (job->list->dtype == FLOAT16) update(job, tensor, first, end, TASK_ELEMENTS, FLOAT16);
+    else update(job, tensor, first, end, TASK_ELEMENTS, BFLOAT16);
 }
 
 /* Takes all the parameters, then all their gradients, and so on. */
