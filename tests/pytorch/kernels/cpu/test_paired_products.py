@@ -9,6 +9,7 @@ from torch.nn import functional
 from uncliff.pytorch.kernels.cpu import library
 from uncliff.pytorch.kernels.cpu.convolution.fused import convolve
 from uncliff.pytorch.kernels.cpu.epilogue import Activation, Combination, Epilogue
+from uncliff.pytorch.kernels.cpu.fused import losses
 from uncliff.pytorch.kernels.cpu.matrix_product import matmul
 
 ROWS, COLUMNS, DEPTH = 283, 397, 300  # Large enough to be paired, with a remainder in each.
@@ -171,3 +172,11 @@ def test_a_convolution_with_a_scale_for_each_channel(layout, taps, stride):
     torch.testing.assert_close(result, expected, atol=5e-5, rtol=0)
     if taps == 1:  # Otherwise packing may cost more than pairing saves.
         assert not torch.equal(result, unpaired(convolve, images, weight, bias, *arguments))
+
+
+@pytest.mark.parametrize("columns", [384, COLUMNS])
+def test_a_product_adds_to_its_own_result(columns):
+    (a, b), start = factors(columns=columns), torch.randn(ROWS, columns)
+    result = start.clone()
+    losses._multiply(result, a, b, result)
+    assert torch.equal(result, matmul(a, b, start))

@@ -12,7 +12,7 @@ from uncliff.pytorch.kernels.cpu.fused.definition import code_of, define
 from uncliff.pytorch.kernels.cpu.launch import launcher
 
 _CHUNK_BYTES = 8 << 20
-_FEWEST_CHUNK_ROWS = 512  # Each chunk reads the weight twice, and adds to the whole of its gradient.
+_FEWEST_CHUNK_ROWS = 1024  # Each chunk packs the weight twice, and adds to the whole of its gradient.
 
 
 def _floats(like: Tensor, *shape: Any) -> Tensor:

@@ -261,7 +261,7 @@ static void read_addends(Task *task, i64 batch, i64 first_row, i64 first_column)
     Block line = block_of(addend, &ORIGIN, 1, by_row ? rows : columns, by_row ? task->rows : task->columns);
     if (task->sums_begin_as_addend) {
         const Block whole = block_of(addend, rows, task->rows, columns, task->columns);
-        gather(task->sums, task->sums_stride, &whole);
+        if (task->sums) gather(task->sums, task->sums_stride, &whole);
     } else if (addend.base) {
         gather(by_row ? tables->row_addends : tables->column_addends, 0, &line);
     }
@@ -272,6 +272,15 @@ static void read_addends(Task *task, i64 batch, i64 first_row, i64 first_column)
     memset(tables->scales, 0, sizeof tables->scales);
     gather(tables->scales, 0, &line);
     task->scales_rows = by_row, task->scales_columns = !by_row;
+}
+
+static bool adds_in_place(const Work *work) {
+    const Contraction *problem = work->problem;
+    const Index *indices[] = {&problem->batch, &problem->rows, &problem->columns};
+    for (int i = 0; i < 3; i++)
+        if (memcmp(indices[i]->strides[ADDEND], indices[i]->strides[RESULT], indices[i]->rank * sizeof(i64)))
+            return false;
+    return problem->dtypes[ADDEND] == FLOAT32 && matrix(work, ADDEND, 0).base == matrix(work, RESULT, 0).base;
 }
 
 static Task open_task(const Work *work, const Division *division, i64 index, char *workspace) {
@@ -294,8 +303,9 @@ static Task open_task(const Work *work, const Division *division, i64 index, cha
     index_steps(tables->result_rows, &problem->rows, RESULT, row, task.rows);
     index_steps(tables->right_columns, &problem->columns, RIGHT, column, task.columns);
     index_steps(tables->result_columns, &problem->columns, RESULT, column, task.columns);
-    if (task.result.dtype != FLOAT32 || task.columns % TILE_COLUMNS || task.sums_begin_as_addend ||
-        tables->result_columns->run < task.columns || reads_result(&work->ending))
+    if (task.result.dtype != FLOAT32 || task.columns % TILE_COLUMNS ||
+        (task.sums_begin_as_addend && !adds_in_place(work)) || tables->result_columns->run < task.columns ||
+        reads_result(&work->ending))
         task.sums = (float *)(workspace + SUMS_AT);
     float *first = (float *)task.result.base + (task.sums ? 0 : tables->result_columns->offset);
     for (i64 r = 0; r < round_up(task.rows, TILE_ROWS); r++) {
