@@ -45,7 +45,7 @@ def test_regions_are_raced_and_proven_in_the_replays_thread_and_keep_their_trace
     model, requests, served_meanwhile = Snake(), [], []
     with torch.inference_mode():
         for length in (141, 153, 160, 172):
-            requests.append(request := ServedRequest(model))
+            requests.append(request := ServedRequest(model, resident_bytes=[2**28]))
             request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
         call = kind_of_call(model, *request.kept[0].inputs).digest
     region = Region("module", "Snake", "replay", 1.0, call, dynamic=True)
@@ -70,11 +70,12 @@ def test_regions_are_raced_and_proven_in_the_replays_thread_and_keep_their_trace
     assert (runner.traces, runner.served - before) == (1, len(requests) + len(replayed.plan_seconds))
 
 
-@pytest.mark.parametrize(("kept_by_stock", "expected"), [(0, (1000, 1400)), (30, (1240, 1400))])
+@pytest.mark.parametrize(("kept_by_stock", "expected"), [(0, (1000, 1320)), (30, (1180, 1320))])
 def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_stock, expected, monkeypatch):
     model, requests, resident = Snake(), [], [0]
-    for length in (141, 153, 160, 172):
-        requests.append(request := ServedRequest(model))
+    # The server itself has added 20 since the first request, and stock's kernels 80.
+    for length, held in {141: [800, 900], 153: [900, 930], 160: [950, 980], 172: [980, 1000]}.items():
+        requests.append(request := ServedRequest(model, resident_bytes=held))
         request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
     replayer = Replayer(requests, lambda function: function())
     monkeypatch.setattr(replay, "resident_bytes", lambda: sum(resident))

@@ -122,7 +122,8 @@ class Replayer:
                 self._call(request)
                 return resident_bytes() - before
 
-        deadline = time.monotonic() + _AMPLE_SECONDS
+        deadline, lengths = time.monotonic() + _AMPLE_SECONDS, 0
+        of_recorded_lengths = max(0, stock_bytes - self._bytes_at_one_length())
         with tolerate(Exception):  # The model may not take such a length.
             for request in itertools.islice(itertools.cycle(self._requests), _MOST_PAIRS_FOR_MEMORY):
                 if plan_bytes <= MOST_MEMORY_GROWTH * stock_bytes or time.monotonic() > deadline:
@@ -131,7 +132,16 @@ class Replayer:
                     # The plan goes first, and so pays for what both would keep.
                     plan_bytes += self._idly(functools.partial(growth, on_stock=False), each)
                     stock_bytes += self._idly(functools.partial(growth, on_stock=True), each)
+                    if (lengths := lengths + 1) == len(self._recorded):  # It has paid for as many of its own.
+                        plan_bytes -= of_recorded_lengths
         return stock_bytes, plan_bytes
+
+    def _bytes_at_one_length(self) -> int:
+        """Gives the memory after the first request, and all that the server has added between the later ones."""
+        held = [each.resident_bytes for each in self._recorded]
+        return held[0][-1] + sum(
+            max(0, later[0] - earlier[-1]) for earlier, later in itertools.pairwise(held)
+        )
 
     @functools.cached_property
     def _new_sizes(self) -> RequestsAtNewSizes:

@@ -62,6 +62,7 @@ class ServedRequest:
     kept: list[KeptCall] = field(default_factory=list)
     obstacle: str | None = None  # Why its calls cannot be made again.
     tapes: dict[tuple[Any, ...], Tape] = field(default_factory=dict)  # By model and sizes.
+    resident_bytes: list[int] = field(default_factory=list)  # The process's, before and after each call.
 
     @property
     def has_paused(self) -> bool:
