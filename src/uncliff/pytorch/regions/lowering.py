@@ -63,6 +63,7 @@ def _lower_piece(
 
     reference, unversioned = Reference(graph, example_inputs), _written_without_versions(graph)
     plain: list[Boxed] = []
+    given = [*example_inputs]
 
     def build(aten: GraphModule, inputs: Sequence[Any], make: Build = strategy.build) -> Any:
         built = make(aten, inputs)
@@ -104,7 +105,7 @@ def _lower_piece(
             passes = split(joint, inputs, **options)
         if sum(_draws(node) for each in passes for node in each.graph.nodes) != draws:
             raise Declined("it draws random numbers that it does not use")
-        saving.copy_inputs(passes[0], options["num_fwd_outputs"], stocks, reference, example_inputs)
+        saving.copy_inputs(passes[0], options["num_fwd_outputs"], stocks, reference, given)
         _make_gradients_contiguous(*passes)
         return passes
 
@@ -124,6 +125,7 @@ def _lower_piece(
             inference_compiler=build_inference,  # type: ignore[arg-type]
             partition_fn=partition,
         )
+    given.clear()  # PyTorch 2.9 keeps `partition`, which would keep the first call's tensors alive.
     if plain and not torch.is_grad_enabled() and not reference.autocast_dtypes:
         reference.is_plain = True  # AOTAutograd's wrappers would have nothing to do.
         return lambda *inputs: plain[0]([*inputs]), reference
