@@ -83,3 +83,4 @@ def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_sto
         replayer, "_call", lambda request: resident.append(kept_by_stock * replayer._on_stock)
     )
     assert replayer._grown_at_new_sizes(1000, 1400) == expected
+    assert replayer._new_sizes.used_share < 0.7

@@ -43,7 +43,8 @@ from uncliff.system.allocator import release_freed_memory
 from uncliff.system.usage import resident_bytes
 
 _REGION_TURNS = 24  # Requests.
-_MOST_PAIRS, _MOST_PAIRS_FOR_MEMORY = 200, 24
+_MOST_PAIRS, _MOST_PAIRS_FOR_MEMORY = 200, 40
+_MOST_LENGTHS_FOR_MEMORY = 2 / 3  # Of those that there are. The proof needs the rest.
 _FEWEST_PAIRS = 6
 _VAGUE_INTERVAL = 1.25
 _LARGEST_TAPE_ERROR = 0.01
@@ -126,7 +127,8 @@ class Replayer:
         of_recorded_lengths = max(0, stock_bytes - self._bytes_at_one_length())
         with tolerate(Exception):  # The model may not take such a length.
             for request in itertools.islice(itertools.cycle(self._requests), _MOST_PAIRS_FOR_MEMORY):
-                if plan_bytes <= MOST_MEMORY_GROWTH * stock_bytes or time.monotonic() > deadline:
+                is_over = time.monotonic() > deadline or self._new_sizes.used_share > _MOST_LENGTHS_FOR_MEMORY
+                if is_over or plan_bytes <= MOST_MEMORY_GROWTH * stock_bytes:
                     break
                 for each in self._new_sizes.pair_from(request) or ():
                     # The plan goes first, and so pays for what both would keep.
