@@ -10,10 +10,8 @@ from unittest import mock
 
 import torch
 
-Frame = dict[str, Any]
 
-
-def build_guards(code: types.CodeType, output_graph: Any) -> tuple[Callable[[Frame], bool], list[str]]:
+def build_guards(code: types.CodeType, output_graph: Any) -> tuple[Callable[[Any], bool], list[str]]:
     """Gives the check of a frame, and a list that will name each object of its that has been freed."""
     from torch._dynamo.guards import CheckFunctionManager
 

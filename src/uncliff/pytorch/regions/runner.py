@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -70,7 +71,8 @@ class Runner:
         try:
             self._attempts[kind] += 1
             tracer = self._tracers.setdefault(kind, Tracer(self.strategy, self._symbolic))
-            made = tracer.trace(forward, module, args, kwargs, self._most_seconds)
+            with _collecting_afterwards():
+                made = tracer.trace(forward, module, args, kwargs, self._most_seconds)
             frame = made.bind(module, args, kwargs)
             is_new = self._checks and (earlier or made.reference.autocast_dtypes)
             if is_new and frame and (found := compare_with_stock(made, frame)) and not found.passed:
@@ -85,8 +87,6 @@ class Runner:
             self.note_failure(error)
             return None
         finally:
-            if gc.isenabled():
-                gc.collect(1)  # What the trace has left.
             _tracing.release()
             self.seconds_tracing += (seconds := time.perf_counter() - started)
             self._on_traced(seconds)
@@ -120,3 +120,16 @@ class Runner:
             self.why_declined = f"it is not one graph ({line})"
         else:
             self.why_declined = f"it failed ({type(error).__name__}: {line})"
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """Keeps a trace's objects young, so that its garbage goes without a walk over the script's whole heap."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], 2**30, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        if gc.isenabled():
+            gc.collect(1)

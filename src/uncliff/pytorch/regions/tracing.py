@@ -9,7 +9,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import copy
-import gc
 import inspect
 import itertools
 import logging
@@ -30,7 +29,6 @@ from torch.fx import GraphModule
 
 from uncliff.errors import raise_if_interruption
 from uncliff.pytorch.regions import positions, python_values
-from uncliff.pytorch.regions.guards import Frame as Frame
 from uncliff.pytorch.regions.guards import build_guards
 from uncliff.pytorch.regions.loading import load_tracer
 from uncliff.pytorch.regions.lowering import decline_nested_tensors, lower
@@ -38,6 +36,7 @@ from uncliff.pytorch.regions.reference import Reference, restore, with_stocks_la
 from uncliff.pytorch.regions.strategy import Declined, Strategy
 
 Forward = Callable[..., Any]
+Frame = dict[str, Any]
 _DYNAMO_SHARE = 0.5  # Of the time of a trace. AOTAutograd takes the rest.
 _numbers = itertools.count()
 # Results depend on these, so a release that lacks one gets no trace.
@@ -297,7 +296,6 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         if threading.active_count() > 1:  # To put PyTorch's state back would make another thread draw twice.
             ignoring = _only_for_other_threads(torch.random.set_rng_state)
             undo.enter_context(mock.patch.object(torch.random, "set_rng_state", ignoring))
-        undo.enter_context(_collecting_afterwards())
         load_tracer()
         from torch._dynamo import config, convert_frame, utils
         from torch._dynamo.variables.builder import is_dynamic_source
@@ -321,17 +319,6 @@ def _isolated(symbolic: list[str], *, has_symbols: bool) -> Iterator[None]:
         undo.enter_context(utils.get_metrics_context())
         undo.enter_context(utils.dynamo_timed("fullgraph_capture"))
         yield
-
-
-@contextlib.contextmanager
-def _collecting_afterwards() -> Iterator[None]:
-    """Keeps a trace's objects young, so that its garbage can go without a walk over the script's whole heap."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], 2**30, 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager
