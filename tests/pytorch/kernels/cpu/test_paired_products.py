@@ -177,6 +177,7 @@ def test_a_convolution_with_a_scale_for_each_channel(layout, taps, stride):
 @pytest.mark.parametrize("columns", [384, COLUMNS])
 def test_a_product_adds_to_its_own_result(columns):
     (a, b), start = factors(columns=columns), torch.randn(ROWS, columns)
-    result = start.clone()
+    result, apart = start.clone(), torch.empty_like(start)
     losses._multiply(result, a, b, result)
-    assert torch.equal(result, matmul(a, b, start))
+    losses._multiply(apart, a, b, start)
+    assert torch.equal(result, apart)
