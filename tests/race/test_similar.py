@@ -10,7 +10,7 @@ from uncliff.race.scheduler import RaceScheduler
 from uncliff.race.winner import pick_winner
 
 
-def requests_within(seconds):
+def requests_within(seconds, disturbed=None):
     requests = []
 
     class Scripted:
@@ -23,6 +23,7 @@ def requests_within(seconds):
                 if name not in request.skip
             ]
             operator, winner = request.operator, Winner("quick", "", "", 1.2, 0.0)
+            winner = None if len(requests) - 1 == disturbed else winner
             return Answer(race=Race(operator.problem, 0.1, entrants, winner, operator.outputs))
 
     wide = (profiled(product(64, 2**power, 64), 0.5) for power in range(5, 12))
@@ -39,6 +40,11 @@ def test_candidates_drop_out_as_they_lose_and_another_kind_races_in_full():
         (True, {"slow", "close"}),
     ]
     assert [each.favourites for each in requests] == [(), *[("quick",)] * 6, ()]
+
+
+def test_a_brief_race_that_had_no_winner_is_repeated_in_full_at_the_end():
+    requests = requests_within(2.0, disturbed=1)
+    assert (len(requests), requests[-1].operator, requests[-1].skip) == (9, requests[1].operator, ())
 
 
 def test_with_time_enough_every_candidate_races():

@@ -84,6 +84,7 @@ class RaceScheduler:
             ReachFinder(self._time_winner, _REACH_SHARE * self.seconds_left, profile) if any_size else None
         )
         races: list[tuple[Group, Race]] = []
+        brief: list[int] = []  # Their places.
         step_seconds, count = profile.step.seconds, len(waiting)
         while waiting and waiting[0].saving > NEGLIGIBLE_SHARE * step_seconds:
             progress(count - len(waiting), count)
@@ -93,8 +94,10 @@ class RaceScheduler:
                 self.unraced_seconds += 0.0 if served else group.seconds_per_step
                 continue
             remaining = sum(each.saving > NEGLIGIBLE_SHARE * step_seconds for each in waiting)
-            hurries = self.seconds_left < _FULL_RACE_SECONDS * remaining
-            race = self.race_group(group, share, finder, hurries=hurries)
+            is_short = self.seconds_left < _FULL_RACE_SECONDS * remaining
+            is_brief = is_short and not group.new_sizes() and self._similar.knows(group.leader.problem)
+            brief += [len(races)] * is_brief
+            race = self.race_group(group, share, finder, is_brief=is_brief)
             self._similar.add(race)
             races.append((group, race))
             if race.winner and not served:
@@ -102,6 +105,14 @@ class RaceScheduler:
             if race.winner and race.reach:
                 waiting, saved_seconds = _after_win(waiting, race, race.winner.speedup)
                 step_seconds -= saved_seconds
+        for place in brief:  # What is left goes to those that a disturbance may have cost their win.
+            group, race = races[place]
+            if (
+                not race.winner
+                and self._similar.winners(race.problem)
+                and self.seconds_left > _FULL_RACE_SECONDS
+            ):
+                races[place] = group, self.race_group(group, finder=finder)
         if finder:
             finder.allowed_seconds = math.inf
             races = [(group, finder.completed(group, race)) for group, race in races]
@@ -162,14 +173,13 @@ class RaceScheduler:
         return replace(compiled, entrants=without_winner(race, "").entrants + others)
 
     def race_group(
-        self, group: Group, share: float = 1.0, finder: ReachFinder | None = None, *, hurries: bool = False
+        self, group: Group, share: float = 1.0, finder: ReachFinder | None = None, *, is_brief: bool = False
     ) -> Race:
         """Races a group's largest problem, then its other sizes. `share` is its due of the time left.
 
-        If it `hurries` and a similar problem has raced, it is brief, and leaves out the candidates that lost there.
+        A brief race leaves out the candidates that have lost on similar problems.
         """
         leader, new_sizes = group.leader, group.new_sizes() if finder else None
-        is_brief = hurries and not new_sizes and self._similar.knows(leader.problem)
         fair_seconds = min(share, 0.5) * self.seconds_left if leader.on_gpu else None
         race = self._race(leader, fair_seconds=fair_seconds, new_sizes=new_sizes, is_brief=is_brief)
         undisputed = race.winner is not None and race.winner.speedup > _UNDISPUTED_SPEEDUP

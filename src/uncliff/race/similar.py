@@ -10,8 +10,10 @@ from uncliff.model.race import Race
 from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import MATRIX_PRODUCTS, Problem
 from uncliff.operators.sizes import layouts_of, sizes_of
+from uncliff.race.winner import is_lean
 
 _FAR_BEHIND = 1.2  # Times the fastest candidate's seconds, multiplied over the races.
+_FEWEST_LOSSES_OF_OUR_OWN = 3  # Our kernels win most often, and one race may have been disturbed.
 _MOST_THIN_ROWS = 16  # A thinner product is bound by memory.
 
 
@@ -47,6 +49,7 @@ class SimilarRaces:
             name
             for name, each in ratios.items()
             if name not in winners and min(each) > 1 and math.prod(each) > _FAR_BEHIND
+            if not is_lean(name) or len(each) >= _FEWEST_LOSSES_OF_OUR_OWN
         )
 
 
