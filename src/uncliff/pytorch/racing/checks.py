@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -57,6 +58,7 @@ class Checks:
         stocks = functools.cache(lambda: self._run(self.stock, operands))
         _require_equal_integers(results, stocks, data)
         reference = self.reference_of(self.problem, operands)
+        movements = itertools.tee(self._movements(operands, reference), len(reference.samples))
         for index, sample in enumerate(reference.samples):
             if sample is None or (result := results[index]) is None:
                 continue
@@ -65,16 +67,16 @@ class Checks:
             # The rest is needed only where terms cancel, so it is computed only then.
             if within_bound(actual, exact, terms, dtype):
                 continue
-            for movement in self._movements(operands, reference, index):
-                terms = terms.clip(movement)
+            for movement in movements[index]:
+                terms = terms.clip(movement[index])
                 if within_bound(actual, exact, terms, dtype):
                     break
             else:
                 if not within_bound(actual, exact, terms, dtype, sample.of(stocks()[index])):
                     raise Inaccurate(f"on {data}, some results are further off than their own inputs allow")
 
-    def _movements(self, operands: TensorOperands, reference: Reference, index: int) -> Iterator[Array]:
-        """Estimates the size of each element's terms by how far it moves when every input moves a little."""
+    def _movements(self, operands: TensorOperands, reference: Reference) -> Iterator[dict[int, Array]]:
+        """Estimates the terms of each result's elements by how far they move when every input moves a little."""
         floats = [each for each in operands if each is not None and each.is_floating_point()]
         step = max((max(2.0**-16, 2 * torch.finfo(each.dtype).eps) for each in floats), default=1.0)
         generator = torch.Generator().manual_seed(0)
@@ -86,10 +88,12 @@ class Checks:
             return (operand * factors.to(operand.device)).to(operand.dtype)
 
         for _ in range(_NUDGES):
-            moved = self.reference_of(self.problem, tuple(map(nudged, operands))).samples[index]
-            still = reference.samples[index]
-            assert moved is not None and still is not None
-            yield ((moved.values - still.values).abs() / step).nan_to_num(0, 0, 0).numpy()
+            moved = self.reference_of(self.problem, tuple(map(nudged, operands))).samples
+            yield {
+                index: ((one.values - still.values).abs() / step).nan_to_num(0, 0, 0).numpy()
+                for index, (one, still) in enumerate(zip(moved, reference.samples, strict=True))
+                if one is not None and still is not None
+            }
 
     def repeats(self) -> None:
         """Requires the same bits twice: in deterministic mode, and on the CPU wherever stock gives them."""
