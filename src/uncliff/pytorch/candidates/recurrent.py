@@ -59,6 +59,8 @@ def _candidate(
         reason="PyTorch's recurrent kernel spends too long on each time step for this shape and dtype",
         operators=RECURRENT_OPERATORS,
         build=build,
+        # A loop in Python has no chance beside the one in C.
+        promising=lambda problem: cells is NATIVE_CELLS or not _has_native(problem),
         order=order,
         also_in_float32=False,
     )

@@ -40,7 +40,7 @@ from uncliff.race.winner import Implementation, compare, fault_of, is_lean, pick
 # The operands, a second set for the checks, and a result with its copy in stock's layout.
 _COPIES_IN_A_RACE = 3
 _LEAST_REPEAT_SHARE = 0.5
-_FEW_STEPS = 5
+_FEW_STEPS = 8  # With fewer, the native loop would not pack its weights.
 _LEAST_FAULTING_BYTES, _SLOWEST_FAULTING_RATE = 2**23, 2.5e8  # The rate is in bytes a second.
 
 
