@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from uncliff.pytorch.kernels.cpu import library
+from uncliff.pytorch.kernels.cpu import library, matrix_product
+from uncliff.pytorch.kernels.cpu.convolution import fused
 
 
 @pytest.fixture(autouse=True)
@@ -19,10 +20,18 @@ def native_kernels() -> Iterator[None]:
 
 
 @pytest.fixture(params=library.INSTRUCTION_SETS)
-def instruction_set(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+def instruction_set(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
     try:
         forced = library.load(library.installed_path(), request.param)
     except library.UnavailableError:
         pytest.skip(f"this processor does not run {request.param}")
     monkeypatch.setattr(library, "current", lambda: forced)
-    return request.param
+    forget_kernels()
+    yield request.param
+    forget_kernels()
+
+
+def forget_kernels() -> None:
+    """Each was made for one instruction set."""
+    matrix_product._cached_product.cache_clear()
+    fused._fused.cache_clear()

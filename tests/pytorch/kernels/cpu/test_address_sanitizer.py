@@ -23,7 +23,7 @@ from uncliff.pytorch.kernels.cpu.attention import attention_kernel
 from uncliff.pytorch.kernels.cpu.convolution.depthwise import grouped_kernel
 from uncliff.pytorch.kernels.cpu.convolution.planar import planar_kernel
 from uncliff.pytorch.kernels.cpu.convolution.toom_cook import toom_cook_kernel
-from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, matmul, matmul_kernel
+from uncliff.pytorch.kernels.cpu.matrix_product import Arithmetic, _cached_product, matmul, matmul_kernel
 from uncliff.pytorch.kernels.cpu.rows.batch_norm import batch_norm_kernel
 from uncliff.pytorch.kernels.cpu.rows.rms_norm import rms_norm_kernel
 from uncliff.pytorch.recurrent.cells import NATIVE_CELLS
@@ -118,6 +118,7 @@ def exercise(path: Path) -> None:
         updates.total_norm([torch.ones(size) for size in (3, 0, 30_001, 256)])
         for count in (1, 311, 313, 2000):
             bernoulli._fill(torch.empty(count, dtype=torch.float16), 0.5, torch.default_generator)
+        _cached_product.cache_clear()
         forced.handle.uncliff_assume_idle_adders(ctypes.c_int64(1))
         matmul(torch.randn(283, 128), torch.randn(128, 768), torch.randn(768))
         matmul(torch.randn(67, 283).T.half(), torch.randn(787, 67).T.half(), torch.randn(283, 1).half())
