@@ -106,17 +106,24 @@ class CallSites:
         if not modules:
             return None
         if self._known_name(innermost := modules[-1]) is None:
-            self.learn_names(modules[0])
-        if self._known_name(innermost) is None:
             # A function that a library wraps in a module of no model is part of its caller.
-            if len(modules) > 1 and not (innermost._parameters or innermost._modules):
+            is_function = len(modules) > 1 and not (innermost._parameters or innermost._modules)
+            # To search the whole model for it at each operator would double the recording's time.
+            if not (is_function and self._known_name(modules[-2])) or _holds(modules[-2], innermost):
+                self.learn_names(modules[0])
+            if is_function:
                 return next(filter(None, map(self._known_name, reversed(modules))), None)
-            self.learn_names(innermost)
+            if self._known_name(innermost) is None:
+                self.learn_names(innermost)
         return self._known_name(innermost)
 
     def _known_name(self, module: torch.nn.Module) -> str | None:
         known = self._names.get(id(module))
         return known[1] if known and known[0]() is module else None
+
+
+def _holds(module: torch.nn.Module, part: torch.nn.Module) -> bool:
+    return any(each is part for each in module.modules())
 
 
 def _address(tensor: Tensor | None) -> int:
