@@ -193,11 +193,13 @@ def test_each_form_of_clipping_gives_stocks_norm_and_gradients(form, scale):
     assert scales_at_once == (form == "foreach" or (form == "fused" and scale != 0.01))
 
 
-@pytest.mark.parametrize("scale", [1e-3, 100.0, 1e30, float("nan")])
-def test_the_euclidean_norm_of_many_gradients_is_stocks(scale):
+@pytest.mark.parametrize(
+    ("scale", "largest"), [(1e-3, 9), (100.0, 9), (1e30, 9), (float("nan"), 9), (1.0, 5_000_000)]
+)
+def test_the_euclidean_norm_of_many_gradients_is_stocks(scale, largest):
     def clipped():
         torch.manual_seed(0)
-        parameters = [nn.Parameter(torch.empty(size)) for size in (7, 0, 70_001, 256, 513, ())]
+        parameters = [nn.Parameter(torch.empty(size)) for size in (7, 0, 70_001, 256, 513, (), largest)]
         for each in parameters:
             each.grad = scale * torch.randn(each.shape)
         return nn.utils.clip_grad_norm_(parameters, 1), [each.grad for each in parameters]

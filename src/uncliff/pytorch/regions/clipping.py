@@ -23,6 +23,7 @@ Update = Callable[[OptimizerForm], None]
 Chooser = Callable[[str, OptimizerForm, list[Tensor], Update], None]
 
 _EPSILON = 1e-6  # Stock adds it to the norm.
+_MOST_EXACT_ELEMENTS = 1 << 20  # With more, stock's long sum in float32 drifts, and a script would see it.
 
 
 def replace_clipping(make: Callable[[Callable[..., Tensor]], Callable[..., Tensor]], undo: ExitStack) -> None:
@@ -65,7 +66,8 @@ def _swapped(stock: Callable[..., Tensor], choose: Chooser) -> Callable[..., Ten
 def _total_norm(gradients: list[Tensor], norm_type: Any = 2.0, error_if_nonfinite: bool = False) -> Tensor:
     is_native = float(norm_type) == 2 and not error_if_nonfinite and library.unavailable_reason() is None
     if is_native and all(each.dtype == torch.float32 and each.is_contiguous() for each in gradients):
-        return total_norm(gradients)
+        large = _MOST_EXACT_ELEMENTS
+        return total_norm([torch.linalg.vector_norm(it) if it.numel() > large else it for it in gradients])
     return clip_grad._get_total_norm(gradients, norm_type, error_if_nonfinite)
 
 
