@@ -159,8 +159,17 @@ INLINE void mix_line(float *to, const float *lines, i64 stride, const Term *term
     }
 }
 
+static void narrow_line(char *to, i64 dtype, const float *line, i64 width) {
+    for (i64 at = 0; dtype == FLOAT16 && at < width; at += LANES)
+        store_as(to + 2 * at, FLOAT16, load(line + at));
+    for (i64 at = 0; dtype == BFLOAT16 && at < width; at += LANES)
+        store_as(to + 2 * at, BFLOAT16, load(line + at));
+}
+
+/* Singles are plain copies, so they keep the tensor's dtype. */
 static void mix_blocks(const Job *job, int tensor, i64 first, i64 end, i64 share) {
     const Side *side = job->sides + tensor;
+    const i64 singles = planes_at(job, side, SINGLES), dtype = job->layer->dtype;
     const i64 width = side->width, stride = staggered(width);
     while (first < end) {
         const Strip strip = open_strip(job, tensor, first, end, share, true);
@@ -170,8 +179,12 @@ static void mix_blocks(const Job *job, int tensor, i64 first, i64 end, i64 share
             for (const Term *term = side->terms, *stop = term + side->term_count, *next; term < stop;
                  term = next) {
                 for (next = term; next < stop && next->plane == term->plane;) next++;
-                float *to = side->planes + term->plane + (strip.place + block) * term->block_stride;
-                if (next - term == 1) mix_line(to, lines, stride, term, width, 1);
+                const i64 at = term->plane + (strip.place + block) * term->block_stride;
+                float *to = side->planes + at;
+                if (at >= singles)
+                    narrow_line(element(side->planes + singles, dtype, at - singles), dtype,
+                                lines + term->line * stride, width);
+                else if (next - term == 1) mix_line(to, lines, stride, term, width, 1);
                 else if (next - term == 2) mix_line(to, lines, stride, term, width, 2);
                 else if (next - term == 3) mix_line(to, lines, stride, term, width, 3);
                 else mix_line(to, lines, stride, term, width, 4);
@@ -352,6 +365,7 @@ static void multiply_planes(const void *context, i64 first, i64 end, i64 share) 
         for (int role = LEFT; role <= (job->made == WEIGHT && job->first ? ADDEND : RESULT); role++) {
             const Side *side = job->sides + roles[lesser(role, RESULT)];
             tensors[role] = side->planes + planes_at(job, side, kind);
+            product.dtypes[role] = kind == SINGLES && role < RESULT ? job->layer->dtype : FLOAT32;
             product.strides[role][0] = side->plane_stride;
             for (int i = 0; i < 2; i++) product.strides[role][1 + i] = side->strides[kind][axes[role][i]];
         }
