@@ -43,6 +43,15 @@ def test_a_real_gain_stands():
     assert (found.objection, found.plan, found.speedup.median) == (None, PLAN, pytest.approx(2))
 
 
+def test_a_step_that_traced_is_no_sample():
+    marks = [
+        Mark("optimizer", "o", 0, end, Totals(tracing_seconds=4.0 * (end > 1)), {}, run().marks[0].digests)
+        for end in (0.5, 1.0, 1.001, 1.501, 2.001)
+    ]
+    rounds = confirm(lambda plan: Recording(marks, 0, 7.0)).proof.rounds
+    assert min(min(each.plan_seconds) for each in rounds) == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize(
     ("figures", "objection"),
     [({"seconds": 0.99}, "gains nothing"), ({"seconds": 0.5, "loss": 2.5}, "losses changed")],

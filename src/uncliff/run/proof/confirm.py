@@ -376,7 +376,10 @@ def _round(stock: Recording, planned: Recording, size: int) -> Round:
     """Pairs the steady steps, as means of `size` steps each."""
     end = min(len(stock.steps), len(planned.steps))
     start = min(max(stock.warm_up_steps, planned.warm_up_steps), end - 1)
-    pairs = [_same_work(*pair) for pair in zip(stock.steps[start:end], planned.steps[start:end], strict=True)]
+    steps = list(zip(stock.steps[start:end], planned.steps[start:end], strict=True))
+    # What is left of a step once seconds of tracing are taken out is too rough to count.
+    untraced = [pair for pair in steps if pair[1].after.tracing_seconds == pair[1].before.tracing_seconds]
+    pairs = [_same_work(*pair) for pair in untraced or steps]
     size = min(size, len(pairs))
     groups = [pairs[place : place + size] for place in range(len(pairs) % size, len(pairs), size)]
     return Round(*([max(fmean(pair[arm] for pair in group), 1e-9) for group in groups] for arm in (0, 1)))
