@@ -141,3 +141,17 @@ def test_a_language_model_with_labels_and_a_cache_trains_with_the_fused_loss():
 
     operators = both_ways(transformers.GPT2LMHeadModel, script)
     assert "uncliff.cross_entropy_backward.default" in operators
+
+
+def test_a_classifier_that_chooses_its_loss_at_the_first_call_is_traced_once():
+    class LateClassifier(nn.Linear):
+        def forward(self, x, labels):
+            self.config.problem_type = self.config.problem_type or "regression"
+            return F.mse_loss(F.linear(x, self.weight), labels)
+
+    model = LateClassifier(2, 2)
+    model.config = type("Config", (), {"problem_type": None})()
+    with modules.running(LateClassifier, STRATEGIES["replay"]) as runner:
+        for _ in range(3):
+            model(torch.ones(2), labels=torch.ones(2))
+    assert (runner.traces, runner.served) == (1, 2)

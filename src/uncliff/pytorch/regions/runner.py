@@ -47,14 +47,25 @@ class Runner:
         self._most_seconds, self._on_traced = most_seconds, on_traced
         self._traces: dict[CallKind, list[Trace]] = {}
         self._attempts: Counter[CallKind] = Counter()
+        self._is_new = True
         self.seconds_tracing = 0.0
         self.traces = self.served = 0
         self.why_declined: str | None = None
 
     def __call__(self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if found := self.find(kind, forward, module, args, kwargs):
+        if not self.waits(module, kwargs) and (found := self.find(kind, forward, module, args, kwargs)):
             return self.run(kind, *found)
         return forward(module, *args, **kwargs)
+
+    def waits(self, module: nn.Module, kwargs: Any) -> bool:
+        """Leaves the very first call to stock if it is about to settle something, and so would outdate its trace.
+
+        Transformers' classifiers choose their loss by the first labels.
+        """
+        is_first, self._is_new = self._is_new, False
+        if not is_first or "labels" not in kwargs or "Classif" not in type(module).__name__:
+            return False
+        return getattr(vars(module).get("config"), "problem_type", "") is None
 
     def find(
         self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +35,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@contextmanager
+def _on_trial() -> Iterator[None]:
+    _thread.in_trial = True
+    try:
+        yield
+    finally:
+        _thread.in_trial = False
+
+
 def start_trials(regions: list[Region], log: Log, undo: ExitStack, *, timed: bool = True) -> None:
     """Puts these regions on trial. Those with the same target and kind of call compete."""
     rivals: dict[tuple[str, str], list[Region]] = {}
@@ -60,6 +69,9 @@ class RegionTrial:
         if _thread.in_trial or is_capturing():
             return forward(module, *args, **kwargs)
         call = (kind, forward, module, args, kwargs)
+        if [runner for runner in self.runners.values() if runner.waits(module, kwargs)]:
+            with _on_trial():
+                return forward(module, *args, **kwargs)
         ready = [
             region for region, runner in self.runners.items() if self._checked_trace(region, runner, call)
         ]
@@ -73,8 +85,7 @@ class RegionTrial:
         def make_call() -> Any:
             return self.runners[region](*call) if region else forward(module, *args, **kwargs)
 
-        _thread.in_trial = True
-        try:
+        with _on_trial():
             if not self._timed or number >= _MOST_TIMED_CALLS:
                 return make_call()
             size = max(1, sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
@@ -82,8 +93,6 @@ class RegionTrial:
             return _time_both_passes(
                 make_call, lambda seconds, back: self._log(RegionTimed(digest, strategy, seconds, size, back))
             )
-        finally:
-            _thread.in_trial = False
 
     def serve(
         self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any
