@@ -8,11 +8,12 @@ def test_a_module_of_no_model_takes_its_callers_name_without_another_search(monk
     searched, learn = [], sites.learn_names
     monkeypatch.setattr(sites, "learn_names", lambda root: (searched.append(root), learn(root)))
 
-    def name_within_block(module):
-        sites.running.modules[:] = model, model[0], module
+    def name_within_block(*inner):
+        sites.running.modules[:] = model, model[0], *inner
         return sites._module_name()
 
     assert [name_within_block(each) for each in (nn.ReLU(), nn.ReLU(), model[0][0])] == ["0", "0", "0.0"]
+    assert name_within_block(nn.ReLU(), nn.ReLU()) == "0"
     assert searched == [model]
     model[0].append(nn.ReLU())
     assert name_within_block(model[0][1]) == "0.1"

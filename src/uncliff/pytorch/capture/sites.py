@@ -108,8 +108,9 @@ class CallSites:
         if self._known_name(innermost := modules[-1]) is None:
             # A function that a library wraps in a module of no model is part of its caller.
             is_function = len(modules) > 1 and not (innermost._parameters or innermost._modules)
-            # To search the whole model for it at each operator would double the recording's time.
-            if not (is_function and self._known_name(modules[-2])) or _holds(modules[-2], innermost):
+            caller = next(filter(self._known_name, reversed(modules)), None)
+            # To search the whole model for it at each operator would take long.
+            if not is_function or caller is None or _holds(caller, innermost):
                 self.learn_names(modules[0])
             if is_function:
                 return next(filter(None, map(self._known_name, reversed(modules))), None)
