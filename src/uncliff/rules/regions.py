@@ -27,9 +27,8 @@ SLOW_MODULE = Rule(
 def slow_modules(evidence: Evidence) -> Iterator[Finding]:
     fixes = evidence.module_fixes()
     compiled = sum(each.compile_seconds for each in fixes if each.strategy == "compile")
-    cached = min(
-        compiled, evidence.plan.compile_seconds - evidence.tracing_seconds()
-    )  # Inductor's cache spares it.
+    # Inductor's cache spared the proof this much.
+    cached = min(compiled, evidence.plan.compile_seconds - evidence.tracing_seconds())
     for (target, strategy), trials in _by_class(fixes).items():
         seconds, saved = sum(it.stock_seconds for it in trials), sum(it.saves_seconds for it in trials)
         calls, tracing = sum(it.calls_per_step for it in trials), sum(it.compile_seconds for it in trials)

@@ -137,8 +137,10 @@ class Confirmer:
         return run
 
     def repeat_and_check(self, label: str, mode: Mode, plan: Plan, checked: Plan) -> Recording:
-        """Is `repeat`. If time is short and the proof is sure to check the calls of `checked`, that run starts up
-        beside this one."""
+        """Repeats the script as `repeat` does.
+
+        If time is short and the proof is sure to check the calls of `checked`, that run starts up beside this one.
+        """
         first = self.first
         is_wanted = checked.entries and _has_partial_digests(first, _digests(first))
         if (
@@ -149,6 +151,7 @@ class Confirmer:
             self._announce(label)
             runs = run_in_sequence(self._runner, first, (mode, plan), ("check", checked))
             if runs and not any(self._bad_ending(run, mode, plan) for run in runs):
+                self._note_warnings(runs[0])
                 self._checked_ahead = checked, runs[1]
                 return runs[0]
         return self.repeat(label, mode, plan)
