@@ -1,7 +1,9 @@
 """What `uncliff apply --auto` gains on ordinary programs: on a first run, and on the run after it."""
 
 import argparse
+import bisect
 import contextlib
+import itertools
 import os
 import shutil
 import sys
@@ -35,17 +37,10 @@ def speedup_in_turns(stock, auto, rounds):
     )
 
 
-def speedup_so_far(stock, auto):
-    """Compares all the time that --auto's steps took, pauses included, with stock's for the same work."""
-    typical = median(a / b for a, b in zip(stock.seconds[1:], stock.values[1:], strict=True))
-    return (stock.seconds[0] + typical * sum(auto.values[1:])) / sum(auto.seconds)
-
-
-def run_until(stock, auto, seconds):
-    """Gives stock only a few steps now and then, since --auto's allowance grows while it waits."""
-    while (left := seconds - sum(auto.seconds)) > 0:
-        take_turn(auto, min(left, 2.5))
-        take_turn(stock, 0)
+def speedup_until(seconds, typical, auto):
+    """Compares all the time that --auto's early steps took, pauses included, with stock's for the same work."""
+    count = bisect.bisect(list(itertools.accumulate(auto.seconds[1:])), seconds) + 2
+    return typical * sum(auto.values[1:count]) / sum(auto.seconds[1:count])
 
 
 def started(stack, name, **setup):
@@ -57,11 +52,12 @@ def started(stack, name, **setup):
 def measure(name, seconds, router):
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         os.environ["UNCLIFF_CACHE_DIR"] = cache
-        stock, first = started(stack, name), started(stack, name, auto=True)
-        ratios = []
-        for limit in (EARLY_SECONDS, seconds):
-            run_until(stock, first, limit)
-            ratios.append(speedup_so_far(stock, first))
+        stock = started(stack, name)
+        before = take_turn(stock, 1.5)
+        first = started(stack, name, auto=True)
+        take_turn(first, seconds)  # With no pause, since its allowance grows while it waits.
+        typical = min(before, take_turn(stock, 1.5))
+        ratios = [speedup_until(each, typical, first) for each in (EARLY_SECONDS, seconds)]
         ratios.append(speedup_in_turns(stock, first, 3))
         first.process.stdin.close()  # It ends as a script does, and saves what it has learnt.
         first.process.wait(LIMIT_SECONDS)
@@ -78,7 +74,7 @@ def measure(name, seconds, router):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", metavar="PROGRAM", help=f"of {', '.join(PROGRAMS)}")
-    parser.add_argument("--seconds", type=float, default=22, help="of steps in the first run")
+    parser.add_argument("--seconds", type=float, default=20, help="of steps in the first run")
     args = parser.parse_args()
     if unknown := set(args.programs) - PROGRAMS.keys():
         parser.error(f"there is no program {', '.join(sorted(unknown))}")

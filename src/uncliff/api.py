@@ -23,7 +23,7 @@ def apply(plan: str | os.PathLike[str] | None = None, *, race_share: float = DEF
     With a plan that `uncliff run` wrote, follows it. Raises UncliffError if the file is missing or
     damaged. A plan from another device or framework build gives an UncliffWarning, and stock kernels.
 
-    With none, races each problem once it has cost enough, for at most `race_share` of the time
+    With none, races each problem once it has cost enough, for about `race_share` of the time
     that passes, and keeps the results for later runs on this machine. That is for PyTorch only.
     """
     if not 0 <= race_share < 1:

@@ -184,7 +184,7 @@ class Ledger:
 
     def _close(self, key: Hashable) -> None:
         if account := self._accounts.pop(key, None):
-            account.closed = True
+            account.closed, account.progress = True, None
 
 
 def _kind_of(problem: Problem) -> Hashable:

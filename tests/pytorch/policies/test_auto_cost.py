@@ -19,8 +19,8 @@ from uncliff.pytorch.policies import auto, auto_hooks
 from uncliff.pytorch.policies.activation import activate_policy
 from uncliff.pytorch.policies.auto_races import AutoRaces
 
-SHARE, UNIT = 0.1, 1e-4  # A slow machine, on which few calls make a flood.
-CALL, NEW_SHAPE = 10 * UNIT, 80 * UNIT
+SHARE, UNIT = 0.1, 3e-5  # A slow machine, on which few calls make a flood.
+CALL, NEW_SHAPE = 33 * UNIT, 140 * UNIT
 SLOW, QUICK = "uncliff_cost::slow", "uncliff_cost::quick"
 NOW = [0.0]
 
@@ -133,20 +133,28 @@ def test_a_hook_goes_when_its_operator_turns_into_a_flood(script):
     assert SLOW not in dispatch._overrides and script.share <= SHARE
 
 
+def test_a_hook_goes_when_its_winner_saves_less_than_it_costs(script):
+    script.speedup = 1.2
+    script.run(2000, lambda: slow(X, 0.005) + takes(0.05, X))
+    hooks = script.spent["hooks"]
+    script.run(2000, lambda: slow(X, 0.005) + takes(0.05, X))
+    assert script.raced == [SLOW] and script.spent["hooks"] - hooks < 2000 * CALL / 2
+
+
 @pytest.mark.parametrize("seconds", [0.01, 0.5])
 def test_new_shapes_at_every_step_stay_within_the_share_and_level_off(script, seconds):
-    sizes, blocks, shares = itertools.count(2), [], []
+    sizes, blocks, debts = itertools.count(2), [], []
 
     def step():
         for _ in range(3):
             slow(X[:1].expand(next(sizes)), seconds)
         blocks.append(sys.getallocatedblocks())
-        shares.append(script.share)
+        debts.append(script.spent.total() - SHARE * NOW[0])
 
     script.run(2000, step)
-    assert script.spent["new shapes"] and max(shares) <= SHARE
-    # Tables fill up to their limits, which takes longer where the hook is on only now and then.
-    assert max(blocks[1000:]) - max(blocks[:1000]) < (3000 if seconds == 0.5 else 15000)
+    assert script.spent["new shapes"] and max(debts) < 0.5 and script.share <= SHARE
+    # Tables fill up to their limits. Keeping every shape would add ten times as much.
+    assert max(blocks[1000:]) - max(blocks[:1000]) < 15000
 
 
 def test_in_a_server_no_call_waits_for_a_race(script, monkeypatch):

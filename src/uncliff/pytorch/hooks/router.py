@@ -24,7 +24,6 @@ HOOK_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # No tensor has it. The router se
 _HOOK_KEY: Any = torch._C._parse_dispatch_key(HOOK_KEY_NAME)
 _exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 EVERY_THREAD = _ABSENT = -1
-_LOWEST_PRIORITY = 19
 WORK_STEPS = 1024  # A line gives the growth of its work over this many steps.
 _SCALAR_TYPES = {  # As c10::ScalarType numbers them.
     **dict(zip((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), range(5), strict=True)),
@@ -129,12 +128,16 @@ def load(path: object = None) -> bool:
     return _library is not None
 
 
+def is_loaded() -> bool:
+    return _library is not None
+
+
 def build_in_background() -> bool:
     """Starts to build the router, at most once. Tells whether a build is still going on."""
     global _build
     if _build is None and (_build := router_build.start_build()) and sys.platform != "win32":
         with tolerate(OSError):  # Or it would hold up the script's threads.
-            os.setpriority(os.PRIO_PROCESS, _build.pid, _LOWEST_PRIORITY)
+            os.setpriority(os.PRIO_PROCESS, _build.pid, router_build.LOWEST_PRIORITY)
     return _build is not None and _build.poll() is None
 
 

@@ -19,7 +19,8 @@ from uncliff.system.cache import cache_file
 
 ROUTING_VARIABLE = "UNCLIFF_ROUTING"  # "python" does without the native router.
 _SOURCE = Path(__file__).with_name("router.cpp")
-_LONGEST_BUILD_SECONDS = 180
+LOWEST_PRIORITY = 19
+_LONGEST_BUILD_SECONDS, _LONGEST_IDLE_BUILD_SECONDS = 180, 3600
 _FLAGS = ("-O1", "-g0", "-w", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden")
 
 
@@ -63,13 +64,14 @@ def main() -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     log = path.with_suffix(".log")
+    seconds = _LONGEST_IDLE_BUILD_SECONDS if os.nice(0) == LOWEST_PRIORITY else _LONGEST_BUILD_SECONDS
     # Ranks and workers all come here at once.
     with filelock.FileLock(path.with_suffix(".lock"), timeout=0), tempfile.TemporaryDirectory() as folder:
         if path.exists():
             return
         made = str(Path(folder, path.name))
         for command in (_compiling(made), own_program("uncliff.pytorch.hooks.router", made)):
-            done = subprocess.run(command, capture_output=True, timeout=_LONGEST_BUILD_SECONDS, cwd=folder)
+            done = subprocess.run(command, capture_output=True, timeout=seconds, cwd=folder)
             if done.returncode:
                 log.write_bytes(f"{shlex.join(command)}\nstatus {done.returncode}\n".encode() + done.stderr)
                 return

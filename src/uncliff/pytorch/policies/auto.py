@@ -23,6 +23,7 @@ from uncliff.pytorch.devices import device_name, framework_build, timed_on
 from uncliff.pytorch.devices.gpus import gpu_of, gpus_in_use, is_capturing
 from uncliff.pytorch.devices.library_flags import allows_tf32
 from uncliff.pytorch.hooks import dispatch, router
+from uncliff.pytorch.hooks.routable import HEAVY_OPERATORS
 from uncliff.pytorch.policies.activation import activate_policy, is_serving
 from uncliff.pytorch.policies.auto_hooks import AutoHooks, HookUse
 from uncliff.pytorch.policies.auto_races import AutoRaces, is_rank
@@ -41,6 +42,7 @@ _LARGEST_FORK_BYTES = 2**30  # A fork keeps a copy of whatever the script later 
 _TICK_SECONDS, _SAVING_SECONDS = 0.1, 2.0
 # As a script begins to compute, its first trials may borrow this share of that time, up to these seconds.
 _LOAN_SHARE, _MOST_LOAN_SECONDS = 0.3, 1.2
+_FIRST_TRIAL_SECONDS = 0.35
 _MOST_ROUTES = 2048
 
 
@@ -87,6 +89,7 @@ class AutoKernels:
         self._ticker: Ticker | None = None
         self._routes = 0
         self._first_work: float | None = None  # When a module or a costly operator was first seen.
+        self._awaited: set[str] = set()  # Operators with known winners, to be hooked then.
         self._next_saving = 0.0
         # Seconds for each unit of work, by an entry's problem. None for an entry that has run, but was not timed.
         self._gpu_savings: dict[Problem, float | None] = {}
@@ -95,8 +98,9 @@ class AutoKernels:
         with self.ledger.working():
             known = operators_with_winners(framework_build())
             if self._search.is_on:
-                # Other operators can come in floods of tiny calls, which only the router passes on cheaply.
-                known &= known - set(COMPOSITE_OPERATORS) if router.load() else set(CONVOLUTIONS)
+                known -= set(COMPOSITE_OPERATORS)  # Their hooks stay for good.
+                if not router.is_loaded():  # Without it, a flood of tiny calls would be slowed.
+                    self._awaited, known = known & set(HEAVY_OPERATORS), known & set(CONVOLUTIONS)
                 self._ticker = Ticker(self.tick, _TICK_SECONDS)
             self._hooks.hook(known)
 
@@ -136,14 +140,15 @@ class AutoKernels:
         """Hooks the likeliest operators once a model runs on the CPU, and soon lends the time for the first trials."""
         if gpus_in_use():
             return
-        running = running_modules()
+        running, now = running_modules(), time.monotonic()
         self._hooks.hook_layers(running)
         if self._first_work is None and (running or self._hooks.has_found_work):
-            self._first_work = time.monotonic()
-            self._hooks.hook_heavy()
+            self._first_work = now
+            self._hooks.hook_likely(self._awaited)
         if self._first_work is not None:
-            seconds = _LOAN_SHARE * (time.monotonic() - self._first_work)
-            self.ledger.loan_seconds = min(seconds, _MOST_LOAN_SECONDS)
+            self.ledger.loan_seconds = min(_LOAN_SHARE * (now - self._first_work), _MOST_LOAN_SECONDS)
+            if self.ledger.allowance_with_loan > _FIRST_TRIAL_SECONDS:  # Until then, hooks would only cost.
+                self._hooks.hook_heavy()
 
     def _save(self) -> None:
         self._next_saving = time.monotonic() + _SAVING_SECONDS

@@ -38,8 +38,11 @@ from uncliff.race.ledger import Ledger
 from uncliff.system.threads import is_only_script_thread
 
 # Costs that cannot be timed from within, as multiples of `_unit_seconds`. They err on the high side.
-_CALL_UNITS = 12  # A call through a hook, or through the observer.
-_NEW_SHAPE_UNITS = 90
+_CALL_UNITS = (
+    36  # Through a hook or the observer. Between kernels, that takes five times as long as in a loop.
+)
+_METERING_UNITS = 12
+_NEW_SHAPE_UNITS = 150
 _GPU_WAIT_UNITS = 40
 _INSTALL_UNITS = 120_000
 # Of --auto's share, these are the most that observing and hooks may take. Races have the rest.
@@ -54,7 +57,7 @@ _TRIALS_SECONDS = 0.3
 _SHORTEST_REVIEW_SECONDS = 0.24
 _RESERVE_SECONDS = 0.1  # For what new shapes may cost a hook before its first review.
 _FIRST_HOOKS_SECONDS = 0.2  # What the first hooks may cost while their problems are sorted out.
-_SECONDS_WORTH_A_BUILD = 0.5  # Of the native router, in what hooks have cost.
+_SECONDS_WORTH_A_BUILD = 0.2  # Of the native router, in what hooks have cost.
 _USELESS_SECONDS, _USELESS_CALLS = 2.0, 200
 # Their time is that of the products inside them, which a hook on the whole would hide from their own hooks.
 _MADE_OF_PRODUCTS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
@@ -76,7 +79,7 @@ class HookUse:
     cost_seconds: float = 0.0
     saved_seconds: float = 0.0
     saved_nanoseconds: c_int64 = field(default_factory=c_int64)  # Routes add to it, with no Python.
-    useful: bool = False  # It has served a call, or has timed one that may be raced.
+    useful: bool = False  # It has paid for itself, or has timed a call that may get a faster kernel.
     refused: bool = False  # It costs too much and could not be removed, so it is to do no more work.
     last_useful: float = field(default_factory=lambda: time.monotonic())
     useless_calls: int = 0
@@ -110,6 +113,7 @@ class AutoHooks:
         self._can_observe = True
         self._observing_part = _OBSERVING_PART
         self._too_dear = False
+        self._heavy_had_router: bool | None = None
         self._grace_seconds = self._total_seconds = 0.0
         self._ever_hooked: set[str] = set()
         self._gpu_delay = _LONGEST_GPU_DELAY_SECONDS  # What a wait adds to a call: the quickest call's time.
@@ -122,11 +126,18 @@ class AutoHooks:
                 dispatch.forget_routes()  # A hook that was already there has been sending its calls to stock.
 
     def hook_heavy(self) -> None:
-        """Hooks the operators that are costly in most models, without waiting for a window to show it."""
+        """Hooks the operators that are costly in most models: once, and again when the router has been built."""
+        if self._heavy_had_router is not (has_router := router.is_loaded()):
+            self._heavy_had_router = has_router
+            self.hook_likely({*routable.HEAVY_OPERATORS, ACTIVATED_PRODUCT}.difference(COMPOSITE_OPERATORS))
+
+    def hook_likely(self, operators: set[str]) -> None:
+        """Hooks operators without waiting for a window to show that they are costly."""
         self._grace_seconds = _FIRST_HOOKS_SECONDS
-        heavy = {*routable.HEAVY_OPERATORS, ACTIVATED_PRODUCT}.difference(COMPOSITE_OPERATORS)
         # A hook that cannot be removed costs little only in the router, or beside a convolution.
-        self.hook(heavy if is_only_script_thread() or router.load() else CONVOLUTIONS)
+        self.hook(
+            operators if is_only_script_thread() or router.is_loaded() else operators & set(CONVOLUTIONS)
+        )
 
     def hook_layers(self, running: list[torch.nn.Module]) -> None:
         """Hooks the composite operator of a layer that a tick has found at work, and so is likely to be costly."""
@@ -144,6 +155,9 @@ class AutoHooks:
 
     def charge_new_shape(self, usage: HookUse, timed_seconds: float) -> None:
         usage.cost_seconds += timed_seconds + _NEW_SHAPE_UNITS * self._unit
+
+    def charge_metering(self, usage: HookUse) -> None:
+        usage.cost_seconds += _METERING_UNITS * self._unit
 
     def may_wait_for_gpu(self, usage: HookUse) -> bool:
         """Tells whether one more call may be timed, and if so charges for its wait."""
@@ -247,7 +261,8 @@ class AutoHooks:
         for name, seconds in sorted(window.seconds.copy().items(), key=lambda pair: -pair[1]):
             if seconds < max(_COSTLY_SHARE * elapsed, _COSTLY_SECONDS):
                 break
-            cost = window.counts[name] * _CALL_UNITS * self._unit
+            # In the router, a call costs next to nothing once it is settled.
+            cost = window.counts[name] * (_METERING_UNITS if router.is_loaded() else _CALL_UNITS) * self._unit
             affordable = cost <= lasting or (cost <= passing and _can_unhook(name))
             can_race = routable.is_known(_hook_name(name)) and (
                 name == DROPOUT_MASK or not family_of(name).random
@@ -266,7 +281,7 @@ class AutoHooks:
             cost = calls * _CALL_UNITS * self._unit + usage.cost_seconds
             net = cost - usage.saved_seconds - saved / 1e9
             self._total_seconds += cost
-            usage.useful |= saved > 0
+            usage.useful |= saved / 1e9 > cost
             net_seconds[name] = max(0.0, net)
             self._ledger.credit(max(0.0, -net))
             usage.useless_calls = 0 if usage.useful else usage.useless_calls + calls

@@ -37,7 +37,7 @@ from uncliff.system.usage import process_usage
 
 _MOST_COUNTED_MODULES = 1000
 _CHEAP_TRACE_SECONDS, _LONGEST_TRACE_SECONDS = 2.5, 8.0
-_COSTLY_SHARE, _COSTLY_SECONDS = 0.02, 0.1
+_COSTLY_SHARE, _FAR_COSTLIER = 0.05, 3.0
 _QUICK_CALL_SECONDS, _SAMPLED_CALLS = 3e-4, 50  # A trace's guards would eat the gain.
 _FEWEST_TURNS, _AMPLE_TURNS, _AMPLE_SECONDS = 4, 30, 0.5
 _TURNS_WITHOUT_BACKWARD = 100  # After so many, none is coming.
@@ -68,10 +68,15 @@ class _Account:
     opened: float = field(default_factory=time.monotonic)
 
     @property
+    def share(self) -> float:
+        return self.stock_seconds / max(time.monotonic() - self.opened, 1e-9)
+
+    @property
     def is_waiting(self) -> bool:
-        """Tells whether it has cost enough to be traced, and has not been."""
-        least = max(_COSTLY_SECONDS, _COSTLY_SHARE * (time.monotonic() - self.opened))
-        return self.stage in ("timed", "known") and self.calls > 2 and self.stock_seconds >= least
+        """Tells whether it is yet to be traced, though its calls have taken longer than that would."""
+        if self.stage not in ("timed", "known") or self.calls <= 2:
+            return False
+        return self.stock_seconds >= self.cost_seconds and self.share >= _COSTLY_SHARE
 
     @property
     def cost_seconds(self) -> float:
@@ -113,8 +118,7 @@ class AutoRegions:
         """Notes for the next run which winners were worth their tracing, and what is left for trials."""
         unspent = round(min(self._ledger.allowance, _LONGEST_TRACE_SECONDS + IMPORT_SECONDS), 1)
         for account in self._accounts.values():
-            could_repay = account.is_waiting and account.stock_seconds > account.cost_seconds
-            if account.stage == "timed" and could_repay and unspent > 0 and _has_room_for_tracer():
+            if account.stage == "timed" and account.is_waiting and unspent > 0 and _has_room_for_tracer():
                 self._cache.add_region(RegionDecision(account.region, unspent_seconds=unspent))
             elif account.stage in ("known", "served"):
                 region = account.region
@@ -195,9 +199,11 @@ class AutoRegions:
         return result
 
     def _begin_in_turn(self, account: _Account) -> None:
-        """Tries few kinds of call of a class at first, and the others only if one of those has gained."""
-        target = account.region.target
-        alike = [each for each in self._accounts.copy().values() if each.region.target == target]
+        """Lets far costlier calls go first. Of one class it tries few kinds, unless one of those has gained."""
+        accounts = list(self._accounts.values())
+        if any(each.is_waiting and each.share > _FAR_COSTLIER * account.share for each in accounts):
+            return
+        alike = [each for each in accounts if each.region.target == account.region.target]
         tried = [each.region.speedup for each in alike if each.is_measured]
         if account.stage == "timed" and max(tried, default=0.0) < _PROMISING_SPEEDUP:
             if len(tried) >= _FIRST_KINDS:

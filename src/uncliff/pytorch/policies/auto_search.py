@@ -165,6 +165,7 @@ class Search:
             nonlocal count
             if self._is_over(account) or usage.refused:
                 return calls.stock(*operands)
+            self._hooks.charge_metering(usage)
             if (trial := progress.trial) and trial.lock.acquire(blocking=False):
                 try:
                     if make_call := self._next_in_trial(trial, progress.known, operands):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 import threading
@@ -23,7 +24,9 @@ from uncliff.operators.problem import CONVOLUTIONS, Problem
 from uncliff.operators.sizes import group_range, is_dense
 from uncliff.pytorch.candidates.registry import candidates_for
 from uncliff.pytorch.capture.checking import CallChecks
+from uncliff.pytorch.hooks import router_build
 from uncliff.pytorch.hooks.observer import unobserved
+from uncliff.pytorch.hooks.router import Route
 from uncliff.pytorch.policies.planned import PlannedKernels
 from uncliff.pytorch.racing.both_passes import output_gradient, with_backward
 from uncliff.pytorch.recurrent.network import gradients_of
@@ -31,11 +34,13 @@ from uncliff.pytorch.tensors import Kernel, TensorOperands
 from uncliff.race.ledger import Ledger
 from uncliff.race.protocol import STOCK
 from uncliff.race.timer import median, timed
+from uncliff.race.winner import is_lean
 from uncliff.system.threads import is_only_script_thread
 
-_OWN = ("native-", "recurrent-native")
+_RECURRENT = "recurrent-native"
 _SPECIAL_INSTRUCTIONS = "native-matmul-"  # Where a CPU has them, PyTorch's libraries are serious rivals.
-_LEAST_SPEEDUP, _CLEAR_LOSS = 1.06, 0.9
+_LEAST_SPEEDUP, _CLEAR_LOSS = 1.04, 0.9
+_WRAPPERS_SECONDS = 12e-6  # Of a native kernel's turn, in Python that the router will leave out.
 _MOST_ROUNDS, _MOST_EXTRA_ROUNDS = 7, 3
 _FAR_BEHIND = {
     2: 1.6,
@@ -45,6 +50,7 @@ _FAR_BEHIND = {
     6: 1.1,
 }  # By the rounds so far. Such an arm takes no more turns.
 _SLOW_STOCK_SECONDS, _OUT_OF_SIGHT = 0.05, 4.0  # Such a stock kernel is not waited for twice.
+_will_have_router = functools.cache(router_build.is_available)
 
 
 @dataclass
@@ -63,7 +69,7 @@ def candidates_in_place(operator: OperatorProfile) -> list[str]:
     if problem.device_type != "cpu" or not outputs or not all(is_dense(each) for each in outputs if each):
         return []
     entered = [each for each, _ in candidates_for(problem)]
-    own = [each for each in entered if each.name.startswith(_OWN)]
+    own = [each for each in entered if is_lean(each.name) or each.name == _RECURRENT]
     saves_arithmetic = any(each.fewer_flops and each not in own for each in entered)
     if saves_arithmetic or any(each.name.startswith(_SPECIAL_INSTRUCTIONS) for each in own):
         return []
@@ -155,6 +161,8 @@ class KernelTrial:
         calls.stock_has_run |= name == STOCK
         if stock_seconds := self._seconds[STOCK]:
             self._ledger.charge(max(0.0, seconds - max(stock_seconds) * amount) * (name != STOCK))
+        if isinstance(kernel, Route) and kernel.bare and _will_have_router():
+            seconds = max(seconds - _WRAPPERS_SECONDS, seconds / 2)
         self._note(name, seconds / amount)
         return result
 
