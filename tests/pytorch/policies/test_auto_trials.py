@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.examples import profiled
+from tests.examples import product, profiled
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.candidates.registry import all_candidates
 from uncliff.pytorch.hooks.router import Route
@@ -130,10 +130,17 @@ def test_the_worker_finds_a_kernel_that_is_wrong_only_on_hard_data(monkeypatch):
 def test_stocks_error_reaches_the_script_during_a_trial(auto):
     table = torch.randn(50, 8)
     with auto(["index_select"]):
-        for _ in range(20):
+        for _ in range(12):
             table.index_select(0, torch.arange(20))
-            with pytest.raises((IndexError, RuntimeError), match="out of"):
-                table.index_select(0, torch.arange(40, 60))
+            for _ in range(2):
+                with pytest.raises((IndexError, RuntimeError), match="out of"):
+                    table.index_select(0, torch.arange(40, 60))
+
+
+def test_a_result_too_large_to_hold_twice_is_left_to_a_race():
+    operator = profiled(product(2**17, 8, 2**17), 1.0)
+    assert auto_trials.candidates_in_place(operator) == []
+    assert auto_trials.candidates_in_place(profiled(product(64, 8, 64), 1.0)) == ["native-matmul"]
 
 
 def test_trials_leave_random_numbers_buffers_and_writes_in_place_as_on_stock(auto):

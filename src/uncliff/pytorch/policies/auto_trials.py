@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from uncliff.errors import raise_if_interruption
 from uncliff.inprocess.events import Checked
 from uncliff.model.machine import Machine
-from uncliff.model.plan import Decision, PlanEntry
+from uncliff.model.plan import MOST_MEMORY_GROWTH, Decision, PlanEntry
 from uncliff.model.profile import OperatorProfile
 from uncliff.operators.cost import work
 from uncliff.operators.lookup import family_of
@@ -36,12 +37,14 @@ from uncliff.race.protocol import STOCK
 from uncliff.race.timer import median, timed
 from uncliff.race.winner import is_lean
 from uncliff.system.threads import is_only_script_thread
+from uncliff.system.usage import process_usage
 
 _RECURRENT = "recurrent-native"
 _SPECIAL_INSTRUCTIONS = "native-matmul-"  # Where a CPU has them, PyTorch's libraries are serious rivals.
 _LEAST_SPEEDUP, _CLEAR_LOSS = 1.04, 0.9
 _WRAPPERS_SECONDS = 12e-6  # Of a native kernel's turn, in Python that the router will leave out.
-_MOST_ROUNDS, _MOST_EXTRA_ROUNDS = 7, 3
+_MOST_ROUNDS, _MOST_EXTRA_ROUNDS, _MOST_MISSES = 7, 3, 30
+_COPIES_IN_A_CHECK, _SPARE_BYTES = 2, 64 << 20
 _FAR_BEHIND = {
     2: 1.6,
     3: 1.25,
@@ -68,6 +71,9 @@ def candidates_in_place(operator: OperatorProfile) -> list[str]:
     problem, outputs = operator.problem, operator.outputs
     if problem.device_type != "cpu" or not outputs or not all(is_dense(each) for each in outputs if each):
         return []
+    needed = _COPIES_IN_A_CHECK * sum(each.stored_bytes for each in outputs if each)
+    if needed > max(_SPARE_BYTES, (MOST_MEMORY_GROWTH - 1) * process_usage().peak_memory_bytes):
+        return []
     entered = [each for each, _ in candidates_for(problem)]
     own = [each for each in entered if is_lean(each.name) or each.name == _RECURRENT]
     saves_arithmetic = any(each.fewer_flops and each not in own for each in entered)
@@ -87,6 +93,7 @@ class KernelTrial:
         # Of each turn, for one unit of work.
         self._seconds: dict[str, list[float]] = {STOCK: []}
         self._arms = [STOCK]  # Those that still take turns.
+        self._misses: Counter[str] = Counter()
         self._order = random.Random(0)  # No pattern of layers falls in step with it.
         # Both passes of a composite operator can be timed only in calls of their own.
         self.makes_extra_calls = bool(gradients_of(operator.problem))
@@ -102,38 +109,55 @@ class KernelTrial:
 
     def check(self, calls: Calls, operands: TensorOperands) -> Any:
         """Makes the call on stock, and compares the next candidate with it."""
-        name, draws = self.next_to_check, family_of(calls.problem.operator).random
-        if name is None or (draws and not is_only_script_thread()):  # The random state cannot be put back.
-            return calls.stock(*operands)
-        problem, outputs = self.operator.problem, self.operator.outputs or ()
-        entry = PlanEntry(name, 1.0, problem, outputs, group_range(problem))
-        planned = PlannedKernels([entry], self._machine, lambda message: self.drop(name))
-        found: list[Checked] = []
-        results: list[tuple[Any, float]] = []
+        outcome: tuple[Any, float] | Exception | None = None
 
         def stock(*given: Any) -> Any:
-            results.append(timed(lambda: calls.stock(*given)))
-            return results[0][0]
+            nonlocal outcome
+            try:
+                outcome = timed(lambda: calls.stock(*given))
+            except Exception as error:
+                outcome = error
+                raise
+            return outcome[0]
 
-        try:
-            with self._ledger.working():
-                if both := CallChecks(planned, found.append, may_draw=draws).kernel_for(
-                    calls.problem, lambda: stock
-                ):
-                    both(*operands)
-        except Exception as error:  # Such as no memory for a second result. Stock raises its own below.
-            raise_if_interruption(error)
-            self.drop(name)
-        if name in self._unchecked and (found or calls.problem == problem):
-            self._unchecked.remove(name)
-            if found and found[0].passed:
-                self._planned[name], self._seconds[name] = planned, []
-                self._arms.append(name)
-        if not results:
+        if (name := self.next_to_check) is not None:
+            try:
+                with self._ledger.working():
+                    self._compare(name, calls.problem, stock, operands)
+            except Exception as error:  # Such as no memory for a second result.
+                raise_if_interruption(error)
+                if error is outcome:  # The call is at fault.
+                    outcome = None
+                    raise
+                self.drop(name)
+        if not isinstance(outcome, tuple):
             return calls.stock(*operands)
-        self._ledger.charge(-results[-1][1])  # That call was the script's own.
+        self._ledger.charge(-outcome[1])  # That call was the script's own.
         calls.stock_has_run = True
-        return results[-1][0]
+        return outcome[0]
+
+    def _compare(self, name: str, problem: Problem, stock: Kernel, operands: TensorOperands) -> None:
+        leader, draws, found = self.operator, family_of(problem.operator).random, list[Checked]()
+        entry = PlanEntry(name, 1.0, leader.problem, leader.outputs or (), group_range(leader.problem))
+        planned = PlannedKernels([entry], self._machine, lambda message: self.drop(name))
+        both_ways = CallChecks(planned, found.append, may_draw=draws).kernel_for(problem, lambda: stock)
+        # Beside another thread, the random state cannot be put back.
+        if both_ways is None or (draws and not is_only_script_thread()):
+            self._miss(name)
+            return
+        both_ways(*operands)
+        if found and found[0].passed and name in self._unchecked:
+            self._planned[name], self._seconds[name] = planned, []
+            self._arms.append(name)
+            self._unchecked.remove(name)
+        else:
+            self.drop(name)
+
+    def _miss(self, name: str) -> None:
+        """Notes a call that the candidate cannot take. With many, the trial would never end."""
+        self._misses[name] += 1
+        if self._misses[name] >= _MOST_MISSES:
+            self.drop(name)
 
     def drop(self, name: str) -> None:
         for names in (self._unchecked, self._arms):
@@ -148,6 +172,7 @@ class KernelTrial:
             with self._ledger.working():
                 calls.kernels[name] = self._planned[name].kernel_for(calls.problem, lambda: calls.stock)
         if (kernel := calls.stock if name == STOCK else calls.kernels[name]) is None:
+            self._miss(name)
             return calls.stock(*operands)
         amount = work(calls.problem)
         if self.makes_extra_calls:
