@@ -18,7 +18,7 @@ def requests_within(seconds, disturbed=None):
             requests.append(request)
             times = {"quick": 1.0, "close": 1.15, "slow": 2.0}
             entrants = [
-                Entrant(name, "won" if name == "quick" else "slower", each)
+                Entrant(name, "won" if name == "quick" and len(requests) - 1 != disturbed else "slower", each)
                 for name, each in times.items()
                 if name not in request.skip
             ]
@@ -34,7 +34,7 @@ def requests_within(seconds, disturbed=None):
 
 def test_candidates_drop_out_as_they_lose_and_another_kind_races_in_full():
     requests = requests_within(2.0)
-    assert [(each.is_brief, set(each.skip)) for each in requests[:3]] == [
+    assert [(each.patience < 1, set(each.skip)) for each in requests[:3]] == [
         (False, set()),
         (True, {"slow"}),
         (True, {"slow", "close"}),
@@ -42,13 +42,15 @@ def test_candidates_drop_out_as_they_lose_and_another_kind_races_in_full():
     assert [each.favourites for each in requests] == [(), *[("quick",)] * 6, ()]
 
 
-def test_a_brief_race_that_had_no_winner_is_repeated_in_full_at_the_end():
-    requests = requests_within(2.0, disturbed=1)
-    assert (len(requests), requests[-1].operator, requests[-1].skip) == (9, requests[1].operator, ())
+@pytest.mark.parametrize("disturbed", [0, 1])
+def test_a_race_that_unlike_similar_ones_had_no_winner_is_repeated_at_length(disturbed):
+    requests = requests_within(2.0, disturbed)
+    assert (len(requests), requests[-1].operator, requests[-1].skip) == (9, requests[disturbed].operator, ())
+    assert requests[-1].patience > 1
 
 
 def test_with_time_enough_every_candidate_races():
-    assert {(each.is_brief, each.skip) for each in requests_within(100)} == {(False, ())}
+    assert {(each.patience < 1, each.skip) for each in requests_within(100)} == {(False, ())}
 
 
 @pytest.mark.parametrize(
@@ -56,5 +58,5 @@ def test_with_time_enough_every_candidate_races():
 )
 def test_a_favourite_needs_a_smaller_lead_and_the_same_accuracy(favourites, error, winner):
     stock, ours = Fixed("stock", 0.0105), Fixed("ours", 0.01, errs=error)
-    result = pick_winner(stock, [ours], stock.takes, lambda: 3e-8, favourites=favourites, is_brief=True)
+    result = pick_winner(stock, [ours], stock.takes, lambda: 3e-8, favourites=favourites, patience=0.3)
     assert (result.winner, ours.calls) == (winner, 5)

@@ -46,7 +46,7 @@ class RunRace(Struct, tag=True):
     new_sizes: NewSizes | None = None
     script_bytes: int = 0  # Of a GPU's memory that is free now, and that the script will take.
     favourites: tuple[str, ...] = ()  # They have won similar problems, and so need a smaller lead.
-    is_brief: bool = False
+    patience: float = 1.0  # A factor on the time of the final.
 
 
 class TimeWinner(Struct, tag=True):

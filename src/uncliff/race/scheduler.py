@@ -27,6 +27,8 @@ _SHORTEST_HANG_SECONDS = 4.0
 _SHORTEST_GPU_HANG_SECONDS = 40.0  # A first call may compile, or make the library search.
 _QUICK_STOCK_SECONDS = 0.1
 _FULL_RACE_SECONDS = 0.5  # With its checks, and the other sizes that it times.
+_BRIEF, _PATIENT = 0.3, 4.0  # Factors on the time of a final.
+_SHARE_WORTH_REPEATING = 0.01  # Of the step.
 _UNDISPUTED_SPEEDUP = 8.0  # So far ahead, a winner is checked without running a slow stock kernel again.
 _LAST_BATCH_SHRINK = 16
 _FEWEST_TELLING_STEPS = 3
@@ -84,7 +86,6 @@ class RaceScheduler:
             ReachFinder(self._time_winner, _REACH_SHARE * self.seconds_left, profile) if any_size else None
         )
         races: list[tuple[Group, Race]] = []
-        brief: list[int] = []  # Their places.
         step_seconds, count = profile.step.seconds, len(waiting)
         while waiting and waiting[0].saving > NEGLIGIBLE_SHARE * step_seconds:
             progress(count - len(waiting), count)
@@ -96,8 +97,7 @@ class RaceScheduler:
             remaining = sum(each.saving > NEGLIGIBLE_SHARE * step_seconds for each in waiting)
             is_short = self.seconds_left < _FULL_RACE_SECONDS * remaining
             is_brief = is_short and not group.new_sizes() and self._similar.knows(group.leader.problem)
-            brief += [len(races)] * is_brief
-            race = self.race_group(group, share, finder, is_brief=is_brief)
+            race = self.race_group(group, share, finder, patience=_BRIEF if is_brief else 1.0)
             self._similar.add(race)
             races.append((group, race))
             if race.winner and not served:
@@ -105,14 +105,11 @@ class RaceScheduler:
             if race.winner and race.reach:
                 waiting, saved_seconds = _after_win(waiting, race, race.winner.speedup)
                 step_seconds -= saved_seconds
-        for place in brief:  # What is left goes to those that a disturbance may have cost their win.
-            group, race = races[place]
-            if (
-                not race.winner
-                and self._similar.winners(race.problem)
-                and self.seconds_left > _FULL_RACE_SECONDS
-            ):
-                races[place] = group, self.race_group(group, finder=finder)
+        for place, (group, race) in enumerate(races):  # A disturbance may have cost these their win.
+            is_large = group.seconds_per_step > _SHARE_WORTH_REPEATING * step_seconds
+            if is_large and self._similar.is_surprising(race) and self.seconds_left > _FULL_RACE_SECONDS:
+                again = self.race_group(group, finder=finder, patience=_PATIENT)
+                races[place] = group, again if again.winner else race
         if finder:
             finder.allowed_seconds = math.inf
             races = [(group, finder.completed(group, race)) for group, race in races]
@@ -173,15 +170,15 @@ class RaceScheduler:
         return replace(compiled, entrants=without_winner(race, "").entrants + others)
 
     def race_group(
-        self, group: Group, share: float = 1.0, finder: ReachFinder | None = None, *, is_brief: bool = False
+        self, group: Group, share: float = 1.0, finder: ReachFinder | None = None, *, patience: float = 1.0
     ) -> Race:
         """Races a group's largest problem, then its other sizes. `share` is its due of the time left.
 
-        A brief race leaves out the candidates that have lost on similar problems.
+        A brief race, with `patience` under 1, leaves out the candidates that have lost on similar problems.
         """
         leader, new_sizes = group.leader, group.new_sizes() if finder else None
         fair_seconds = min(share, 0.5) * self.seconds_left if leader.on_gpu else None
-        race = self._race(leader, fair_seconds=fair_seconds, new_sizes=new_sizes, is_brief=is_brief)
+        race = self._race(leader, fair_seconds=fair_seconds, new_sizes=new_sizes, patience=patience)
         undisputed = race.winner is not None and race.winner.speedup > _UNDISPUTED_SPEEDUP
         may_grow = undisputed or leader.call_seconds < _QUICK_STOCK_SECONDS
         # The margin first, since one check there covers what was seen. A winner may hold only for the latter.
@@ -245,14 +242,14 @@ class RaceScheduler:
         *,
         compiling: bool = False,
         new_sizes: NewSizes | None = None,
-        is_brief: bool = False,
+        patience: float = 1.0,
     ) -> Race:
         problem = operator.problem
         lost: list[Entrant] = []
         race = None
         while race is None and self.seconds_left > 0:
             skip = tuple(name for kind, name in self._disqualified if kind == problem.operator)
-            skip += self._similar.losers(problem) if is_brief else ()
+            skip += self._similar.losers(problem) if patience < 1 else ()
             try:
                 answer = self._worker.ask(
                     RunRace(
@@ -266,7 +263,7 @@ class RaceScheduler:
                         new_sizes,
                         self._script_bytes,
                         () if only or compiling else self._similar.winners(problem),
-                        is_brief,
+                        patience,
                     ),
                     call_seconds=hang_seconds(operator) + _MOST_COMPILE_SECONDS * compiling,
                     total_seconds=self.seconds_left + self._grace_seconds,

@@ -33,6 +33,12 @@ class SimilarRaces:
     def winners(self, problem: Problem) -> tuple[str, ...]:
         return tuple({race.winner.candidate: None for race in self._races[_kind(problem)] if race.winner})
 
+    def is_surprising(self, race: Race) -> bool:
+        """Tells a race that stock won, though a candidate in it has won a similar one."""
+        winners = self.winners(race.problem)
+        is_close = any(each.candidate in winners and each.outcome == "slower" for each in race.entrants)
+        return is_close and not race.winner and not race.first_calls
+
     def losers(self, problem: Problem) -> tuple[str, ...]:
         """Lists the candidates that were never the fastest, and are far behind in all."""
         ratios: defaultdict[str, list[float]] = defaultdict(list)

@@ -23,7 +23,7 @@ _LONGEST_RETIMED_SECONDS = 4.0
 _HOPELESS_FIRST_CALL = 3.0
 _FIRST_CALL_SETUP_SECONDS = 0.005
 _HOPELESS_WARM_CALL = 1.35
-_FINAL_SECONDS, _BRIEF_SHARE = 0.12, 0.3
+_FINAL_SECONDS = 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 _FEWEST_COMPARED_ROUNDS, _MOST_COMPARED_ROUNDS = 2, 8
 _COMPARED_SECONDS, _DISPUTED_SECONDS = 0.01, 0.4
@@ -95,17 +95,18 @@ def pick_winner(
     can_wait: Callable[[str], bool] = lambda name: False,
     *,
     favourites: Collection[str] = (),
-    is_brief: bool = False,
+    patience: float = 1.0,
 ) -> RaceResult:
     """Times every candidate, then the best few beside stock, and checks the one that would win.
 
     `observed_seconds` is stock's time in the script, and `rounding_error` that of a perfect kernel.
-    A candidate that `can_wait` does not start once another is far ahead of stock.
+    A candidate that `can_wait` does not start once another is far ahead of stock. `favourites` need a smaller
+    lead, and `patience` scales the time of the final.
     """
     result = RaceResult(observed_seconds)
     while True:
         finalists = _qualify(candidates, result, can_wait)
-        _run_final(stock, finalists, observed_seconds, rounding_error, result, favourites, is_brief)
+        _run_final(stock, finalists, observed_seconds, rounding_error, result, favourites, patience)
         # One that is fast and wrong may have kept a sound one out of the final.
         outcomes = {name: entrant.outcome for name, entrant in result.entrants.items()}
         if result.winner or all(outcomes[each.name] == "slower" for each in finalists):
@@ -120,7 +121,7 @@ def _run_final(
     rounding_error: Callable[[], float],
     result: RaceResult,
     favourites: Collection[str],
-    is_brief: bool,
+    patience: float,
 ) -> None:
     if not finalists:
         return
@@ -128,7 +129,7 @@ def _run_final(
     skip_stock = observed_seconds > max(_SLOW_STOCK_SECONDS, _OUT_OF_SIGHT * fastest)
     if not skip_stock:
         stock.seconds()
-    samples = _interleave(finalists if skip_stock else [stock, *finalists], result, is_brief)
+    samples = _interleave(finalists if skip_stock else [stock, *finalists], result, patience)
     stock_samples = samples.pop(stock.name, None)
     if stock_samples:
         result.stock_seconds = median(stock_samples)
@@ -232,12 +233,11 @@ def _qualify(
     return sorted(hopeful, key=lambda kernel: times[kernel.name])[:_FINALISTS]
 
 
-def _interleave(kernels: list[Implementation], result: RaceResult, is_brief: bool) -> dict[str, list[float]]:
+def _interleave(kernels: list[Implementation], result: RaceResult, patience: float) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {kernel.name: [] for kernel in kernels}
-    share = _BRIEF_SHARE if is_brief else 1.0
     for round_number in range(_MOST_ROUNDS):
         allowed = _DISPUTED_SECONDS if _is_disputed(samples.get(kernels[0].name), samples) else _FINAL_SECONDS
-        if round_number >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > allowed * share:
+        if round_number >= _FEWEST_ROUNDS and sum(map(sum, samples.values())) > allowed * patience:
             break
         for kernel in kernels if round_number % 2 else reversed(kernels):
             if kernel.name in samples:

@@ -205,7 +205,7 @@ def _run(
         lambda: setup.reference.rounding_error,
         lambda name: all_candidates()[name].last_resort or time.monotonic() > hurry_at,
         favourites=request.favourites,
-        is_brief=request.is_brief,
+        patience=request.patience,
     )
     winner = None
     if result.winner:
