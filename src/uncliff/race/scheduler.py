@@ -108,7 +108,9 @@ class RaceScheduler:
         for place, (group, race) in enumerate(races):  # A disturbance may have cost these their win.
             is_large = group.seconds_per_step > _SHARE_WORTH_REPEATING * step_seconds
             if is_large and self._similar.is_surprising(race) and self.seconds_left > _FULL_RACE_SECONDS:
+                missed = self.unraced_seconds, [*self.failures]  # Whatever happens now, it has had its race.
                 again = self.race_group(group, finder=finder, patience=_PATIENT)
+                self.unraced_seconds, self.failures = missed
                 races[place] = group, again if again.winner else race
         if finder:
             finder.allowed_seconds = math.inf

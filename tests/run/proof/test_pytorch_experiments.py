@@ -27,6 +27,14 @@ def test_a_winner_that_loses_in_the_model_is_dropped():
     assert kept == [replace(entries[1], speedup=1.25), replace(entries[2], speedup=1.4)]
 
 
+@pytest.mark.parametrize(("rounds", "speedups"), [(1, [1.25]), (3, [])])
+def test_only_many_calls_can_outvote_a_winners_best_one(rounds, speedups):
+    races = [Race(entry().problem, 1.0, [], Winner("onednn", "", "", 1.4, 0.0), entry().outputs)]
+    events = [Trialled(0, *each) for seconds in (0.8, 1.5, 1.5) for each in ((False, 1.0), (True, seconds))]
+    judged = after_trial(races, Plan(machine=MACHINE, entries=[entry()]), Recording(events * rounds, 0, 1.0))
+    assert [each.speedup for each in entries_from(judged)] == speedups
+
+
 def test_no_other_entry_reaches_a_layer_on_which_its_candidate_lost_in_the_model():
     entries, won = [reaching_entry(rows) for rows in (8, 512)], [Entrant("onednn", "won")]
     races = [

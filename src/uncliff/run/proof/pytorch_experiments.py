@@ -21,6 +21,7 @@ from uncliff.run.proof.confirm import Confirmer, RepeatFailed
 from uncliff.run.recording.recording import Recording
 
 _LEAST_SPEEDUP = 1.03
+_FEWEST_TELLING_CALLS = 8
 _COSTLY_SHARE = 0.025
 
 
@@ -100,13 +101,20 @@ def try_without_autograd(evidence: Evidence, confirmer: Confirmer) -> None:
     evidence.trials = replace(evidence.trials, autograd=trial)
 
 
+def _speedup_in_model(stock: list[float], planned: list[float]) -> float:
+    """Goes by the medians. Two disturbed calls of a few would decide those, so the best calls may then overrule."""
+    speedup = median(stock) / median(planned)
+    is_doubtful = speedup < _LEAST_SPEEDUP and len(planned) < _FEWEST_TELLING_CALLS
+    return max(speedup, min(stock) / min(planned)) if is_doubtful else speedup
+
+
 def after_trial(races: list[Race], plan: Plan, trial: Recording) -> list[Race]:
     """Returns the races with the speed-ups that the trial saw, and without the winners that lost it."""
     samples: defaultdict[tuple[int, bool], list[float]] = defaultdict(list)
     for event in trial.events(Trialled):
         samples[event.entry, event.with_plan].append(event.seconds)
     speedups = {
-        entry.problem: median(samples[number, False]) / median(samples[number, True])
+        entry.problem: _speedup_in_model(samples[number, False], samples[number, True])
         for number, entry in enumerate(plan.entries)
         if samples[number, False] and samples[number, True]
     }
