@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import time
 
 import pytest
 import torch
@@ -101,6 +103,27 @@ def test_a_loser_stops_and_only_a_near_tie_is_tried_in_the_next_run(auto, monkey
     with auto(["mm"], share):
         multiply([40] * 8)
     assert bool(served) == is_tried_again
+
+
+def test_one_turn_of_stock_that_was_held_up_does_not_make_a_winner(auto, monkeypatch):
+    offer(monkeypatch, torch.mm)
+    of_stock = iter([0.5])
+
+    def own_seconds(kernel, operands):
+        return kernel(*operands), 0.003 if isinstance(kernel, Route) else next(of_stock, 0.002)
+
+    with auto(["mm"]) as policy:
+        monkeypatch.setattr(auto_trials, "_own_seconds", own_seconds)
+        multiply([40] * 30)
+    assert (next(of_stock, None), winners(policy)) == (None, set())
+
+
+def test_a_coarse_clock_of_the_thread_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(time, "thread_time", lambda: 0.01)
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(auto_trials, "_has_thread_clock", auto_trials._has_thread_clock.__wrapped__)
+    assert auto_trials._own_seconds(lambda: "result", ()) == ("result", 1)
 
 
 @pytest.mark.parametrize("kernel", [lambda left, right: left @ right + 0.01, lambda left, right: 1 / 0])

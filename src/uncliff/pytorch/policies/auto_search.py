@@ -147,11 +147,12 @@ class Search:
         if not self.is_on or (account := self._ledger.account_for(problem)) is None:
             return None
         on_gpu = gpu_of(problem.device) is not None
-        if account.progress is None:
-            account.progress, account.is_raceable = _Progress(account, known), on_gpu
+        if (progress := account.progress) is None:  # Read once, since another thread may close the account.
+            progress = _Progress(account, known)
+            account.progress, account.is_raceable = progress, on_gpu
         if on_gpu:
-            return self._metered_on_gpu(problem, stock(), account.progress, usage)
-        return self._metered(Calls(problem, stock()), account.progress, usage)
+            return self._metered_on_gpu(problem, stock(), progress, usage)
+        return self._metered(Calls(problem, stock()), progress, usage)
 
     def _is_over(self, account: Account) -> bool:
         if is_over := account.closed or not self.is_on:

@@ -45,13 +45,8 @@ _LEAST_SPEEDUP, _CLEAR_LOSS = 1.04, 0.9
 _WRAPPERS_SECONDS = 12e-6  # Of a native kernel's turn, in Python that the router will leave out.
 _MOST_ROUNDS, _MOST_EXTRA_ROUNDS, _MOST_MISSES = 7, 3, 30
 _COPIES_IN_A_CHECK, _SPARE_BYTES = 2, 64 << 20
-_FAR_BEHIND = {
-    2: 1.6,
-    3: 1.25,
-    4: 1.2,
-    5: 1.1,
-    6: 1.1,
-}  # By the rounds so far. Such an arm takes no more turns.
+# By the rounds so far. Such an arm takes no more turns.
+_FAR_BEHIND = {2: 1.6, 3: 1.25, 4: 1.2, 5: 1.1, 6: 1.1}
 _SLOW_STOCK_SECONDS, _OUT_OF_SIGHT = 0.05, 4.0  # Such a stock kernel is not waited for twice.
 _will_have_router = functools.cache(router_build.is_available)
 
@@ -207,15 +202,16 @@ class KernelTrial:
         if not rounds or any(len(self._seconds[each]) > rounds for each in self._arms):
             return
         least = {each: min(self._seconds[each]) for each in self._arms}
-        best = min(
-            median(self._seconds[each]) for each in self._arms
-        )  # A kernel's time may depend on the data.
+        # The median, since a kernel's time may depend on the data.
+        best = min(median(self._seconds[each]) for each in self._arms)
         if behind := _FAR_BEHIND.get(rounds):
             self._arms = [each for each in self._arms if least[each] <= behind * best]
-        elif least.get(STOCK, 0.0) > max(
-            _OUT_OF_SIGHT * best, _SLOW_STOCK_SECONDS / work(self.operator.problem)
-        ):
-            self._arms.remove(STOCK)
+        elif STOCK in least:
+            # One turn may have been held up, so the calls before the trial must have been as slow.
+            amount = work(self.operator.problem)
+            stock = min(least[STOCK], self.operator.call_seconds / amount)
+            if stock > max(_OUT_OF_SIGHT * best, _SLOW_STOCK_SECONDS / amount):
+                self._arms.remove(STOCK)
 
     def decision(self) -> Decision | None:
         """Gives None while the trial goes on. A decision for stock is final only if no candidate came near."""
@@ -237,12 +233,16 @@ class KernelTrial:
 
 def _own_seconds(kernel: Kernel, operands: TensorOperands) -> tuple[Any, float]:
     """Times a call. On one thread, it leaves out the time that other processes took from it."""
-    clock = (
-        time.thread_time if sys.platform == "linux" and torch.get_num_threads() == 1 else time.perf_counter
-    )
+    clock = time.thread_time if torch.get_num_threads() == 1 and _has_thread_clock() else time.perf_counter
     start = clock()
     result = kernel(*operands)
     return result, max(clock() - start, 1e-7)
+
+
+@functools.cache
+def _has_thread_clock() -> bool:
+    """Tells whether a thread's own time is fine enough for one call. In some sandboxes it ticks every 10 ms."""
+    return sys.platform == "linux" and len({time.thread_time() for _ in range(8)}) > 2
 
 
 def _typical(seconds: list[float]) -> float:
