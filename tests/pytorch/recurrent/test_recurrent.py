@@ -105,9 +105,9 @@ def test_outputs_and_gradients_agree_with_float64(kind: Any, name: str, dtype: t
 
 
 @both_kinds
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 3, 6])
 def test_long_sequences_agree_however_the_threads_share_them(kind: Any, threads: int) -> None:
-    """These pack their weights. The threads take units of the first three, and samples of the last."""
+    """These pack their weights. The threads share out units, samples or both."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

@@ -1,7 +1,8 @@
 /* The loop over time of an LSTM or a GRU, in both passes. Tensors are contiguous float32, time first.
  *
  * A thread owns some of the hidden units, with their weights, and the threads meet once a step. Where the
- * weights are small, it owns some of the samples instead, and waits for no other. */
+ * units are too few for that, they share out the samples too. Small weights are not shared out at all, and
+ * then no thread waits for another. */
 #include "processor.h"
 #include "products/packed.h"
 #include "products/product.h"
@@ -25,8 +26,8 @@ enum { WEIGHT, GATES, HIDDEN, KEPT, BIAS, OF_OUTPUT = BIAS, OF_HIDDEN, OF_MEMORY
 typedef struct {
     const Recurrence *problem;
     const Call *call;
-    bool packs, by_samples;
-    i64 parts, part_bytes, sums_stride, sums_at, weights_at;
+    bool packs;
+    i64 sample_ways, unit_ways, part_bytes, sums_stride, sums_at, weights_at;
     i64 first_turn, end_turn; /* A turn is a product, and the update of the units that follows it. */
 } Sweep;
 
@@ -163,14 +164,12 @@ static void carry_gradient(const Sweep *sweep, const Part *part) {
 /* The first part is the largest. */
 static Part part_of(const Sweep *sweep, i64 index) {
     const Recurrence *problem = sweep->problem;
-    Part part = {.samples = problem->batch, .units = problem->size};
-    if (sweep->by_samples) {
-        const i64 each = ceil_divide(problem->batch, sweep->parts);
-        part.first_sample = index * each, part.samples = lesser(each, problem->batch - index * each);
-    } else {
-        const i64 each = round_up(ceil_divide(problem->size, sweep->parts), LANES);
-        part.first_unit = index * each, part.units = lesser(each, problem->size - index * each);
-    }
+    const i64 samples = ceil_divide(problem->batch, sweep->sample_ways);
+    const i64 units = round_up(ceil_divide(problem->size, sweep->unit_ways), LANES);
+    Part part = {.first_sample = index / sweep->unit_ways * samples,
+                 .first_unit = index % sweep->unit_ways * units};
+    part.samples = lesser(samples, problem->batch - part.first_sample);
+    part.units = lesser(units, problem->size - part.first_unit);
     part.weights.depth = problem->size * (problem->backward ? problem->gates : 1);
     part.weights.panels = ceil_divide(part.units * (problem->backward ? 1 : problem->gates), PACKED_COLUMNS);
     return part;
@@ -236,11 +235,15 @@ KERNEL(recur)(const Recurrence *problem, const Call *call) {
     const i64 batch = problem->batch, size = problem->size, width = problem->gates * size;
     const i64 weight_bytes = width * size * sizeof(float), turns = problem->steps + problem->backward;
     Sweep sweep = {problem, call};
-    sweep.by_samples = weight_bytes <= 2 * second_cache_bytes() && batch >= PACKED_ROWS * call->threads;
     sweep.packs = problem->steps >= LEAST_PACKED_STEPS && batch >= LEAST_PACKED_BATCH &&
                   weight_bytes <= MOST_PACKED_BYTES;
+    const bool apart = weight_bytes <= 2 * second_cache_bytes() && batch >= PACKED_ROWS * call->threads;
     /* Threads that pass the state to one another at every step take more work to repay. */
-    sweep.parts = threads_for((batch + 4.0) * width * size * (sweep.by_samples ? turns : 0.125), call);
+    const i64 threads = threads_for((batch + 4.0) * width * size * (apart ? turns : 0.125), call);
+    const i64 wide_ways = apart ? 1 : greater(size / (2 * PACKED_COLUMNS), 1);
+    sweep.sample_ways = greater(lesser(threads / wide_ways, batch / PACKED_ROWS), 1);
+    sweep.unit_ways = threads / sweep.sample_ways;
+    const i64 parts = sweep.sample_ways * sweep.unit_ways;
 
     const Part largest = part_of(&sweep, 0);
     const i64 columns = largest.weights.panels * PACKED_COLUMNS, depth = largest.weights.depth;
@@ -248,11 +251,11 @@ KERNEL(recur)(const Recurrence *problem, const Call *call) {
     reserve(&sweep.part_bytes, sweep.packs ? (depth + columns) * (i64)sizeof(Step) : PRODUCT_WORKSPACE_BYTES);
     sweep.sums_at = reserve(&sweep.part_bytes, largest.samples * sweep.sums_stride * sizeof(float));
     sweep.weights_at = reserve(&sweep.part_bytes, sweep.packs ? depth * columns * sizeof(float) : 0);
-    if (sweep.parts * sweep.part_bytes > call->workspace_bytes) return sweep.parts * sweep.part_bytes;
+    if (parts * sweep.part_bytes > call->workspace_bytes) return parts * sweep.part_bytes;
 
     for (; sweep.first_turn < turns; sweep.first_turn = sweep.end_turn) {
-        sweep.end_turn = sweep.by_samples || sweep.parts == 1 ? turns : sweep.first_turn + 1;
-        run_tasks(take_turns, &sweep, sweep.parts, sweep.parts);
+        sweep.end_turn = sweep.unit_ways == 1 ? turns : sweep.first_turn + 1;
+        run_tasks(take_turns, &sweep, parts, parts);
     }
     return 0;
 }
