@@ -26,7 +26,7 @@ from uncliff.pytorch.tensors import Kernel
 _MAX_TAPS, _MAX_WEIGHTS = 32, 1 << 22  # Mixed, the weights take up to 10 bytes each.
 _CHANNEL_MULTIPLE = 16  # The widest vector.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 128, 128
-_SURE_CHANNELS, _SURE_POSITIONS = 256, 512
+_SURE_CHANNELS, _SURE_POSITIONS, _SURE_WEIGHTS = 256, 512, 1 << 21
 _KEPT_PLANES_BYTES = 24 << 20
 
 
@@ -43,7 +43,7 @@ def beats_direct_method(layer: Convolution) -> bool:
     """Tells whether the layer is so large that the direct kernel need not race."""
     is_large = min(layer.weight.shape[:2]) >= _SURE_CHANNELS and _positions(layer) >= _SURE_POSITIONS
     is_mostly_pairs = 2 * layer.kernel[0] >= 3 * layer.stride[0]
-    return is_large and is_mostly_pairs and _fits(layer)
+    return is_large and is_mostly_pairs and layer.weight.elements <= _SURE_WEIGHTS and _fits(layer)
 
 
 def _positions(layer: Convolution) -> int:
