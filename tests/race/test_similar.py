@@ -1,5 +1,7 @@
 """Races many similar layers briefly when the time is short, with a worker whose timings are scripted."""
 
+import math
+
 import pytest
 
 from tests.examples import LIMITS, evidence_of, product, profiled
@@ -8,14 +10,19 @@ from uncliff.model.race import Entrant, Race, Winner
 from uncliff.race.protocol import Answer
 from uncliff.race.scheduler import RaceScheduler
 from uncliff.race.winner import pick_winner
+from uncliff.race.worker import WorkerLost
 
 
-def requests_within(seconds, disturbed=None):
+def race_layers(seconds, disturbed=None, last_request=None):
+    """Gives the requests and the scheduler, whose time runs out during the last request."""
     requests = []
 
     class Scripted:
         def ask(self, request, **limits):
             requests.append(request)
+            if len(requests) == last_request:
+                scheduler._deadline = -math.inf
+                raise WorkerLost("hung", "quick", "")
             times = {"quick": 1.0, "close": 1.15, "slow": 2.0}
             entrants = [
                 Entrant(name, "won" if name == "quick" and len(requests) - 1 != disturbed else "slower", each)
@@ -28,8 +35,13 @@ def requests_within(seconds, disturbed=None):
 
     wide = (profiled(product(64, 2**power, 64), 0.5) for power in range(5, 12))
     profile = evidence_of(*wide, profiled(product(1, 64, 64), 0.4)).profile
-    RaceScheduler(Scripted(), seconds, threads=1, unsafe=False).race_profile(profile, LIMITS, lambda *_: None)
-    return [each for each in requests if not each.compiling]
+    scheduler = RaceScheduler(Scripted(), seconds, threads=1, unsafe=False)
+    scheduler.race_profile(profile, LIMITS, lambda *_: None)
+    return [each for each in requests if not each.compiling], scheduler
+
+
+def requests_within(seconds, disturbed=None):
+    return race_layers(seconds, disturbed)[0]
 
 
 def test_candidates_drop_out_as_they_lose_and_another_kind_races_in_full():
@@ -47,6 +59,11 @@ def test_a_race_that_unlike_similar_ones_had_no_winner_is_repeated_at_length(dis
     requests = requests_within(2.0, disturbed)
     assert (len(requests), requests[-1].operator, requests[-1].skip) == (9, requests[disturbed].operator, ())
     assert requests[-1].patience > 1
+
+
+def test_a_repeat_that_runs_out_of_time_does_not_count_its_layer_as_unraced():
+    requests, scheduler = race_layers(2.0, disturbed=1, last_request=9)
+    assert (len(requests), scheduler.unraced_seconds) == (9, 0)
 
 
 def test_with_time_enough_every_candidate_races():
