@@ -77,6 +77,8 @@ def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_sto
     for length, held in {141: [800, 900], 153: [900, 930], 160: [950, 980], 172: [980, 1000]}.items():
         requests.append(request := ServedRequest(model, resident_bytes=held))
         request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
+    requests[0].resident_bytes[-1] += 16 * 141  # The copy of its input.
+    requests[1].resident_bytes[0] += 16 * 141
     replayer = Replayer(requests, lambda function: function())
     monkeypatch.setattr(replay, "resident_bytes", lambda: sum(resident))
     monkeypatch.setattr(
@@ -84,3 +86,14 @@ def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_sto
     )
     assert replayer._grown_at_new_sizes(1000, 1400) == expected
     assert replayer._new_sizes.used_share < 0.7
+
+
+def test_the_copies_of_requests_are_not_taken_for_stocks_memory(monkeypatch):
+    model, requests = Snake(), []
+    for _ in range(3):
+        requests.append(request := ServedRequest(model))
+        request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, 100),), {}), 2**20)
+    monkeypatch.setattr(replay, "resident_bytes", lambda: 2**20)
+    with torch.no_grad():
+        one_request = 1600 + model(torch.randn(1, 4, 100)).nbytes
+    assert Replayer(requests, lambda function: function())._server_bytes() == 2**20 - 3 * one_request

@@ -35,7 +35,7 @@ from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.tracing import Forward
 from uncliff.pytorch.regions.trials import RegionTrial
 from uncliff.pytorch.serving.new_sizes import RequestsAtNewSizes
-from uncliff.pytorch.serving.requests import ServedRequest, copied
+from uncliff.pytorch.serving.requests import ServedRequest, copied, host_bytes
 from uncliff.pytorch.serving.side_effects import SideEffect, no_side_effects, stand_in
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.statistics import is_decided, sequential_speedup
@@ -94,7 +94,7 @@ class Replayer:
             self._call(request)
 
         release_freed_memory()  # Or the tracer would fill the heap's holes, and seem to take less.
-        stock_bytes = resident_bytes()
+        stock_bytes = self._server_bytes()
         with self._set_up(plan) as undo:
             self._use(PlannedKernels(plan.entries, plan.machine, say), plan, undo)
             handle_regions({it: self._in_this_thread(trial) for it, trial in trials.items()}, undo)
@@ -108,8 +108,13 @@ class Replayer:
             handle_regions(
                 {it: self._in_this_thread(each) for it, each in self.runners_of(plan).items()}, undo
             )
-            stock_bytes, plan_bytes = self._grown_at_new_sizes(stock_bytes, resident_bytes())
+            stock_bytes, plan_bytes = self._grown_at_new_sizes(stock_bytes, self._server_bytes())
         return replace(raced, stock_bytes=stock_bytes, plan_bytes=plan_bytes)
+
+    def _server_bytes(self) -> int:
+        """Gives the process's memory without the copies kept for replays, which no later worker has."""
+        copies = sum(each.copied_bytes for each in self._recorded) + host_bytes(self._baseline)
+        return resident_bytes() - copies
 
     def _grown_at_new_sizes(self, stock_bytes: int, plan_bytes: int) -> tuple[int, int]:
         """Adds what each arm keeps of new lengths, until the plan is within the limit on memory.
@@ -141,9 +146,8 @@ class Replayer:
     def _bytes_at_one_length(self) -> int:
         """Gives the memory after the first request, and all that the server has added between the later ones."""
         held = [each.resident_bytes for each in self._recorded]
-        return held[0][-1] + sum(
-            max(0, later[0] - earlier[-1]) for earlier, later in itertools.pairwise(held)
-        )
+        between = sum(max(0, later[0] - earlier[-1]) for earlier, later in itertools.pairwise(held))
+        return held[0][-1] - self._recorded[0].copied_bytes + between
 
     @functools.cached_property
     def _new_sizes(self) -> RequestsAtNewSizes:

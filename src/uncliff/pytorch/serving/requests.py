@@ -68,6 +68,12 @@ class ServedRequest:
     def has_paused(self) -> bool:
         return (ended := self.ended) is not None and time.monotonic() - ended > LONGEST_GAP_SECONDS
 
+    @property
+    def copied_bytes(self) -> int:
+        """Gives the host's memory in the tensors that were copied for a replay."""
+        taped = sum(each.copied_bytes for each in self.tapes.values())
+        return taped + host_bytes([each.inputs for each in self.kept])
+
     def keep(self, function: Callable[..., Any], module: Module, inputs: Any, room_bytes: int) -> int:
         """Copies a call's inputs, and gives the memory that this took."""
         leaves = tree_flatten(inputs)[0]
@@ -85,6 +91,11 @@ class ServedRequest:
 
 def copied(inputs: Any) -> Any:
     return tree_map_only(Tensor, lambda each: each.detach().clone(), inputs)
+
+
+def host_bytes(values: Any) -> int:
+    tensors = (each for each in tree_flatten(values)[0] if isinstance(each, Tensor))
+    return sum(each.nbytes for each in tensors if each.is_cpu and each.layout == torch.strided)
 
 
 def _autocast_dtypes() -> dict[str, torch.dtype]:
