@@ -109,9 +109,7 @@ class RaceScheduler:
             is_large = group.seconds_per_step > _SHARE_WORTH_REPEATING * step_seconds
             if is_large and self._similar.is_surprising(race) and self.seconds_left > _FULL_RACE_SECONDS:
                 missed = self.unraced_seconds, [*self.failures]  # Whatever happens now, it has had its race.
-                counted = self.unraced_seconds, list(self.failures)
                 again = self.race_group(group, finder=finder, patience=_PATIENT)
-                self.unraced_seconds, self.failures = counted  # The group has raced, however this ended.
                 self.unraced_seconds, self.failures = missed
                 races[place] = group, again if again.winner else race
         if finder:

@@ -1,11 +1,14 @@
 /* All passes of a wide 1-D convolution with fewer multiplications, by the Toom-Cook method.
  *
  * A block is two or four neighbouring outputs. Two taps a stride apart meet one more input than that, and
- * need only as many products. With two outputs: x0 w0 + x1 w1 = (x0 - x1) w0 + x1 (w0 + w1)        x1 w0 + x2
- * w1 = (x2 - x1) w1 + x1 (w0 + w1) The other taps stay single. Each tensor is a sequence of lines, which are
- * vectors along its channels, and each block's lines are mixed into planes. A pass mixes two tensors,
- * multiplies their planes as matrices, and applies the transpose of the third one's mixing. The weight's
- * blocks are its input channels.
+ * need only as many products. With two outputs:
+ *
+ *     x0 w0 + x1 w1 = (x0 - x1) w0 + x1 (w0 + w1)
+ *     x1 w0 + x2 w1 = (x2 - x1) w1 + x1 (w0 + w1)
+ *
+ * The other taps stay single. Each tensor is a sequence of lines, which are vectors along its channels, and
+ * each block's lines are mixed into planes. A pass mixes two tensors, multiplies their planes as matrices,
+ * and applies the transpose of the third one's mixing. The weight's blocks are its input channels.
  *
  * A result that is far smaller than the products which it is the sum of, or is not finite, is summed again
  * directly. So neither a NaN nor an outlier's rounding error reaches the rest of its block. */

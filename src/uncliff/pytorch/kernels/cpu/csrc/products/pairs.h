@@ -71,8 +71,7 @@ INLINE void store_in_strips(float *strips, i64 depth, i64 step, Vector v) {
     memcpy(strips + (depth + step) * TILE_ROWS, (char *)&v + VECTOR_BYTES / 2, VECTOR_BYTES / 2);
 }
 
-/* Scales a panel's columns in place, or rows into `strips`.
- */
+/* Scales a panel's columns in place, or rows into `strips`. */
 INLINE void scale_lines(Lines *lines, float *values, i64 depth, Vector squares, float *strips,
                         const int stride) {
     const Mask zeros = zero_lines(values, depth, squares, stride);
