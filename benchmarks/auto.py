@@ -17,24 +17,24 @@ from turns import Arm, print_header, print_row
 from uncliff.pytorch.hooks import router_build
 
 SCRIPT = str(Path(__file__).with_name("auto_programs.py"))
-EARLY_SECONDS, TURN_SECONDS, LIMIT_SECONDS = 5.0, 0.5, 120.0
+EARLY_SECONDS, TURN_SECONDS, LIMIT_SECONDS = 5.0, 0.4, 120.0
 COLUMNS = ("First 5 s", "Whole first run", "At its end", "Next run")
 
 
 def take_turn(arm, seconds):
-    """Gives the typical seconds of a unit of work. The first step finds cold caches, and is left out."""
+    """Gives the typical seconds of a unit of work. Early steps find sleeping threads, and are left out."""
     first = len(arm.seconds)
     while len(arm.seconds) < first + 3 or sum(arm.seconds[first:]) < seconds:
         arm.step(LIMIT_SECONDS, until_idle=False)
         if arm.failure:
             sys.exit(f"{arm.process.args}: {arm.failure}")
-    return median(a / b for a, b in zip(arm.seconds[first + 1 :], arm.values[first + 1 :], strict=True))
+    arm.wait_until_idle()
+    later = first + (len(arm.seconds) - first) // 3
+    return median(a / b for a, b in zip(arm.seconds[later:], arm.values[later:], strict=True))
 
 
 def speedup_in_turns(stock, auto, rounds):
-    return median(
-        take_turn(stock, TURN_SECONDS / 2) / take_turn(auto, TURN_SECONDS / 2) for _ in range(rounds)
-    )
+    return median(take_turn(stock, TURN_SECONDS) / take_turn(auto, TURN_SECONDS) for _ in range(rounds))
 
 
 def speedup_until(seconds, typical, auto):
@@ -65,7 +65,7 @@ def measure(name, seconds, router):
             shutil.copy(router, cache)
         second = started(stack, name, auto=True)
         take_turn(second, 1.0)
-        ratios.append(speedup_in_turns(stock, second, 5))
+        ratios.append(speedup_in_turns(stock, second, 4))
         start_seconds = second.seconds[0] - stock.seconds[0]
         memory = max(first.peak_bytes, second.peak_bytes) / stock.peak_bytes - 1
         return median(stock.seconds), ratios, start_seconds, memory

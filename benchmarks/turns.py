@@ -55,9 +55,9 @@ class Arm:
         self.process.stdin.flush()
         self.wait_for_step(limit_seconds)
         if until_idle:
-            self._wait_until_idle()
+            self.wait_until_idle()
 
-    def _wait_until_idle(self):
+    def wait_until_idle(self):
         """ONNX Runtime's threads spin on after a step, which would slow the next arm."""
         with contextlib.suppress(psutil.Error):
             process, deadline = psutil.Process(self.process.pid), time.monotonic() + 2
