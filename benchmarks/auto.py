@@ -59,10 +59,10 @@ def measure(name, seconds, router):
         typical = min(before, take_turn(stock, 1.5))
         ratios = [speedup_until(each, typical, first) for each in (EARLY_SECONDS, seconds)]
         ratios.append(speedup_in_turns(stock, first, 3))
+        if router:  # Or the first run would build it as it ends.
+            shutil.copy(router, cache)
         first.process.stdin.close()  # It ends as a script does, and saves what it has learnt.
         first.process.wait(LIMIT_SECONDS)
-        if router:  # A run builds it when the machine is idle.
-            shutil.copy(router, cache)
         second = started(stack, name, auto=True)
         take_turn(second, 1.0)
         ratios.append(speedup_in_turns(stock, second, 4))

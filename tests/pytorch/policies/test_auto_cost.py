@@ -81,7 +81,7 @@ def script(monkeypatch, tmp_path):
     monkeypatch.setattr(auto_hooks, "_unit_seconds", lambda: UNIT)
     monkeypatch.setattr(auto_hooks, "uses_compiler", lambda: False)
     monkeypatch.setattr(auto_hooks, "is_only_script_thread", lambda: True)
-    monkeypatch.setattr(dispatch, "consider_build", lambda: None)
+    monkeypatch.setattr(auto_hooks.AutoHooks, "build_router", lambda *_, **__: None)
     monkeypatch.setattr(AutoRaces, "race", race)
     monkeypatch.setattr(AutoRaces, "setup_seconds", lambda *_: 0.0)
     costing(auto_hooks.AutoHooks, "_observe", "observing", CALL)

@@ -138,6 +138,8 @@ def build_in_background() -> bool:
     if _build is None and (_build := router_build.start_build()) and sys.platform != "win32":
         with tolerate(OSError):  # Or it would hold up the script's threads.
             os.setpriority(os.PRIO_PROCESS, _build.pid, router_build.LOWEST_PRIORITY)
+            if sys.platform == "linux":
+                os.sched_setscheduler(_build.pid, os.SCHED_IDLE, os.sched_param(0))
     return _build is not None and _build.poll() is None
 
 

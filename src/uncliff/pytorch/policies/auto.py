@@ -57,7 +57,6 @@ def activate_auto(race_share: float, undo: contextlib.ExitStack, warn: Callable[
     undo.callback(policy.close)
     atexit.register(policy.stop_racing)
     undo.callback(atexit.unregister, policy.stop_racing)
-    dispatch.allow_build()
     policy.start()
     if race_share:
         settle_optimizers(lambda: is_serving(policy) and not is_rank(), undo)
@@ -110,6 +109,7 @@ class AutoKernels:
             if self._ticker:
                 self._ticker.stop()
             self._hooks.close_window()
+            self._hooks.build_router(has_ended=True)
             self._regions.save()
             self._save()
 

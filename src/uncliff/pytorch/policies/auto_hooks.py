@@ -35,6 +35,7 @@ from uncliff.pytorch.hooks.schema import Schema
 from uncliff.pytorch.recurrent.eligibility import saving_is_hooked
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.ledger import Ledger
+from uncliff.system.cpu import usable_cpus
 from uncliff.system.threads import is_only_script_thread
 
 # Costs that cannot be timed from within, as multiples of `_unit_seconds`. They err on the high side.
@@ -183,6 +184,17 @@ class AutoHooks:
             if not observer.observe(self._observe):
                 self._stop_observing()
 
+    def build_router(self, *, has_ended: bool) -> None:
+        """Has the router built once hooks have cost enough: on a spare CPU, or else after the script."""
+        if self._total_seconds < _SECONDS_WORTH_A_BUILD or router.is_loaded():
+            return
+        if has_ended:
+            router.build_in_background()
+        # Even at the lowest priority, a compiler can make two spinning threads share one core.
+        elif torch.get_num_threads() < usable_cpus() and not _may_be_dispatching():
+            dispatch.allow_build()
+            dispatch.consider_build()
+
     def close_window(self) -> None:
         if observer.current_observer() == self._observe:
             observer.observe(None)
@@ -294,8 +306,7 @@ class AutoHooks:
         excess = total - _HOOKS_PART * self._ledger.share * (now - self._last_review)
         forgiven = min(max(excess, 0.0), self._grace_seconds)
         excess, self._grace_seconds = excess - forgiven, self._grace_seconds - forgiven
-        if self._total_seconds > _SECONDS_WORTH_A_BUILD and not _may_be_dispatching():
-            dispatch.consider_build()
+        self.build_router(has_ended=False)
         # Twice in a row while there is time, since a kernel's first use costs more than its later ones.
         was_too_dear, self._too_dear, self._last_review = self._too_dear, excess > 0, now
         for name in sorted(net_seconds, key=net_seconds.__getitem__, reverse=True):
