@@ -39,7 +39,7 @@ def test_auto_fills_the_cache_from_the_command_line(write, uncliff_command, tmp_
         """
         import glob, pickle, time, torch
         pickle.dumps(torch.set_num_threads)
-        layer, deadline = torch.nn.Conv2d(64, 64, 9, padding=4, groups=64), time.monotonic() + 40
+        layer, deadline = torch.nn.Conv2d(64, 64, 7, padding=3, groups=64), time.monotonic() + 40
         while not glob.glob("cache/races-*.json") and time.monotonic() < deadline:
             layer(torch.ones(2, 64, 12, 12)).sum().backward()
         """,
