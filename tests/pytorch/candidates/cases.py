@@ -101,11 +101,11 @@ class Draw(random.Random):
         return self.dense(shape)
 
 
-def convolution_cases(seed: int) -> list[Case]:
+def convolution_cases(seed: int, kind: str | None = None) -> list[Case]:
     """The three passes of one layer."""
     draw = Draw(seed)
-    kind = draw.choice(("any", "any", "plain", "3x3", "depthwise", "depthwise", "patches", "large"))
-    rank = 2 if kind == "3x3" else draw.choice((1, 1, 2, 2, 2, 3))
+    kind = kind or draw.choice(("any", "any", "plain", "3x3", "depthwise", "depthwise", "patches", "large"))
+    rank = {"3x3": 2, "wide 1-D": 1}.get(kind) or draw.choice((1, 1, 2, 2, 2, 3))
 
     def each_axis(*choices: int) -> tuple[int, ...]:
         return tuple(draw.choice(choices) for _ in range(rank))
@@ -124,6 +124,8 @@ def convolution_cases(seed: int) -> list[Case]:
         padding, dilation = each_axis(0), each_axis(1)
     elif kind == "large":
         kernel, inputs = each_axis(*{1: (16, 31, 65), 2: (7, 9), 3: (3, 5)}[rank]), draw.choice((1, 2))
+    elif kind == "wide 1-D":
+        kernel, dilation, groups, inputs, outputs = each_axis(3, 4, 5), (1,), 1, 16, draw.choice((16, 32))
 
     transposed = draw.random() < 0.25
     spare = {1: (0, 1, 6, 37, 530), 2: (0, 1, 4, 9, 23), 3: (0, 1, 2, 5)}[rank]
@@ -294,6 +296,7 @@ def generated_cases() -> list[Case]:
     families += [(recurrent_cases, 24), (batch_norm_cases, 24)]
     if hasattr(torch.ops.aten, ATTENTION):
         families.append((attention_cases, 50))
+    families.append((functools.partial(convolution_cases, kind="wide 1-D"), 12))
     return [case for generate, count in families for seed in range(count) for case in generate(seed)]
 
 

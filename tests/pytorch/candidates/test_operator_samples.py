@@ -63,6 +63,7 @@ _BEYOND_THE_SAMPLES = {"blocked-scan", "two-stage-topk", "native-distances"}
 _NEVER_CALLED = {"_unsafe_index.Tensor", "_unsafe_index_put", "_embedding_bag_dense_backward"}
 # Operators that no sample calls, by one that takes the same arguments, with the options that they add.
 _SIBLINGS = {
+    "addmm": {"_addmm_activation": {"use_gelu": False}},
     "index_put_": {"_index_put_impl_": {"unsafe": False}},
     "logcumsumexp": {"_logcumsumexp": {}},
     **{

@@ -54,3 +54,16 @@ def test_ranks_of_different_kinds_keep_one_form_of_update(mixed, monkeypatch):
     monkeypatch.setattr(confirmer, "repeat", lambda *_: run)
     try_optimizer_forms(evidence, confirmer)
     assert bool(evidence.plan.regions) != mixed
+
+
+@pytest.mark.parametrize(("saved_share", "is_kept"), [(0.01, False), (0.03, True)])
+def test_a_faster_update_must_save_a_part_of_the_step(saved_share, is_kept, monkeypatch):
+    evidence = evidence_of(profiled(product(8, 8, 8), 1.0, pass_="optimizer"))
+    saved = saved_share * evidence.expected_step_seconds()
+    run = Recording(
+        [Updated("sgd", 1, "loop", *each) for each in (("fused", saved), ("loop", 2 * saved))], 0, 1.0
+    )
+    confirmer = Confirmer(SimpleNamespace(has_mixed_ranks=False), run, lambda: 60.0, print)
+    monkeypatch.setattr(confirmer, "repeat", lambda *_: run)
+    try_optimizer_forms(evidence, confirmer)
+    assert bool(evidence.plan.regions) == is_kept

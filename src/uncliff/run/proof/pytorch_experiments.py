@@ -22,7 +22,7 @@ from uncliff.run.recording.recording import Recording
 
 _LEAST_SPEEDUP = 1.03
 _FEWEST_TELLING_CALLS = 8
-_COSTLY_SHARE = 0.025
+_COSTLY_SHARE, _LEAST_SAVED_SHARE = 0.025, 0.02  # Of the step with the plan.
 
 
 def try_winners_in_model(evidence: Evidence, confirmer: Confirmer) -> None:
@@ -53,7 +53,9 @@ def try_optimizer_forms(evidence: Evidence, confirmer: Confirmer) -> None:
         run = confirmer.repeat("Racing the optimizer's forms", "optimizers", plan)
     except RepeatFailed:
         return
-    if not (trials := optimizer_trials(run.events(Updated))):
+    trials = optimizer_trials(run.events(Updated))
+    # A smaller saving could not be proven, and would make a healthy job's verdict inconclusive.
+    if sum(each.saves_seconds for each in trials) <= _LEAST_SAVED_SHARE * evidence.expected_step_seconds():
         return
     replaced = own if any(trial.rule != CLIPPING for trial in trials) else set()
     why = "the optimizer's update is replaced as a whole"
