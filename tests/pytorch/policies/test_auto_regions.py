@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -103,3 +104,11 @@ def test_a_class_is_given_up_once_two_of_its_kinds_have_gained_nothing(script):
 def test_no_request_of_a_server_waits_for_a_trace(script, monkeypatch):
     monkeypatch.setattr(auto_regions, "may_have_clients", lambda: True)
     assert script(20, allowance=100) == [False]
+
+
+def test_a_dear_hook_times_few_calls_and_its_region_is_still_found(script, monkeypatch):
+    monkeypatch.setattr(auto_regions, "_HOOK_SECONDS", 0.02)  # A fifth of a call.
+    with mock.patch.object(AutoRegions, "_metered", autospec=True, side_effect=AutoRegions._metered) as timed:
+        assert script(400, allowance=0) == [False]
+    assert 10 < timed.call_count < 40
+    assert script(200, allowance=100)[-1] is True

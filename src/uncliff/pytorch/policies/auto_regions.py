@@ -43,6 +43,8 @@ _FEWEST_TURNS, _AMPLE_TURNS, _AMPLE_SECONDS = 4, 30, 0.5
 _TURNS_WITHOUT_BACKWARD = 100  # After so many, none is coming.
 _LEAST_SPEEDUP = 1.08  # No proof follows, so the margin is wider than a plan's.
 _FIRST_KINDS, _PROMISING_SPEEDUP = 2, 1.04
+# What a hook adds to a call inside a model, and what hooks may cost in all while they only time calls.
+_HOOK_SECONDS, _TIMING_SHARE, _FIRST_TIMING_SECONDS = 50e-6, 0.01, 0.05
 _CALL_IMPL, _TRACER = "_call_impl", "torch._dynamo"
 
 
@@ -92,14 +94,16 @@ class AutoRegions:
         self._known = {each.region.call: each for each in cache.read_regions()}
         self._accounts: dict[str, _Account] = {}
         self._hooks = contextlib.ExitStack()
-        self._hooked: set[str] = set()  # Names of classes, as are the next two.
-        self._tried: set[str] = set()
+        self._hooked: set[str] = set()  # Names of classes, as are the next three.
+        self._wanted = {
+            it.region.target for it in self._known.values() if _wins(it.region) or it.unspent_seconds
+        }
+        self._tried = set(self._wanted)
         self._untraceable: set[str] = set()
         self._races_before = 0  # Of operators, as the last trial began. They take turns with regions.
         self._inherited_seconds = 0.0  # Of allowance, from earlier runs.
-        self._hook(
-            {it.region.target for it in self._known.values() if _wins(it.region) or it.unspent_seconds}
-        )
+        self._timing_seconds, self._last_tick = _FIRST_TIMING_SECONDS, time.monotonic()
+        self._hook(self._wanted)
 
     def tick(self) -> None:
         accounts = list(self._accounts.values())
@@ -109,10 +113,23 @@ class AutoRegions:
         self._ledger.reserved_seconds = min(waiting) if is_due else 0.0
         useless = {each.region.target for each in accounts if each.stage == "closed"}
         useless -= {each.region.target for each in accounts if each.stage != "closed"}
-        classes = self._hooked - useless
+        self._wanted = self._wanted - useless
         if (name := self._outermost_affordable()) and name not in self._tried:
-            classes.add(name)
-        self._hook(classes)
+            self._wanted.add(name)
+            self._tried.add(name)
+        self._hook(self._wanted if self._can_afford_hooks(accounts) else set())
+
+    def _can_afford_hooks(self, accounts: list[_Account]) -> bool:
+        """Rations the hooks while no region runs, and assumes that calls went on as before in between."""
+        elapsed, self._last_tick = (now := time.monotonic()) - self._last_tick, now
+        self._timing_seconds = min(self._timing_seconds + _TIMING_SHARE * elapsed, _FIRST_TIMING_SECONDS)
+        for each in accounts if not self._hooked else ():
+            each.stock_seconds += (
+                elapsed * each.stock_seconds / max(now - elapsed - each.opened, elapsed, 1e-9)
+            )
+        if any(each.stage in ("in trial", "served") for each in accounts):
+            self._timing_seconds = _FIRST_TIMING_SECONDS
+        return self._timing_seconds > 0
 
     def save(self) -> None:
         """Notes for the next run which winners were worth their tracing, and what is left for trials."""
@@ -127,6 +144,7 @@ class AutoRegions:
                     self._cache.add_region(RegionDecision(region, repaid))
 
     def close(self) -> None:
+        self._wanted = set()
         self._hook(set())
 
     def _hook(self, classes: set[str]) -> None:
@@ -136,7 +154,6 @@ class AutoRegions:
                 handle_calls({name: {"": self._handle} for name in classes}, self._hooks)
             earlier.close()
             self._hooked = classes
-            self._tried |= classes
 
     def _outermost_affordable(self) -> str | None:
         """Names the class of the outermost running module that is cheap enough to trace."""
@@ -151,6 +168,7 @@ class AutoRegions:
     def _handle(self, kind: CallKind, forward: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.are_deterministic_algorithms_enabled():
             return forward(module, *args, **kwargs)
+        self._timing_seconds -= _HOOK_SECONDS
         account = self._accounts.get(kind.digest) or self._open(kind, module, args, kwargs)
         if account.is_waiting and account.cost_seconds <= self._ledger.allowance:
             self._begin_in_turn(account)
