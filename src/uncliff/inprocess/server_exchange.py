@@ -35,8 +35,7 @@ class RaceRegions(Struct, frozen=True):
 
 class RegionsRaced(Struct, frozen=True):
     events: list[RegionEvent]
-    stock_bytes: int = 0  # That the server holds after the same requests, as is the next.
-    plan_bytes: int = 0
+    added_bytes: int = 0  # To the server's memory, mostly by loading the tracer.
 
 
 class Try(Struct, frozen=True):

@@ -179,19 +179,18 @@ class _Measurement:
         chosen = choose_regions(module_calls(recording), evidence.expected_step_seconds(), _TRACING_SECONDS)
         if not (rivals := rivals_for(chosen, ["replay"])):
             return
-        # Where sizes vary, stock's own memory grows with them, and only the race can tell how far.
-        if not any(each.dynamic for each in rivals) and (note := why_tracer_is_too_large(recording)):
+        if note := why_tracer_is_too_large(recording):
             evidence.notes.append(note)
             return
         say("racing regions on the recorded requests, whenever the server is idle")
         self.exchange.send(RaceRegions(replace(evidence.plan, regions=rivals)))
         if raced := self._answer(RegionsRaced, process):
             add_winners(evidence, chosen, rivals, Recording(list(raced.events), 0, 0.0))
-            if evidence.plan.regions and raced.plan_bytes > MOST_MEMORY_GROWTH * raced.stock_bytes:
+            growth = raced.added_bytes / max(1, evidence.profile.peak_memory_bytes)
+            if evidence.plan.regions and growth > MOST_MEMORY_GROWTH - 1:
                 evidence.plan = replace(evidence.plan, regions=[])
                 evidence.notes.append(
-                    f"Regions were left out: with their tracer a worker holds {size(raced.plan_bytes)}, "
-                    f"against {size(raced.stock_bytes)} on stock."
+                    f"Regions were left out: tracing them adds {size(raced.added_bytes)} ({growth:.0%}) to a worker."
                 )
 
     def _answer(self, kind: type[_Answer], process: int) -> _Answer | None:

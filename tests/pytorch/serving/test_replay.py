@@ -11,7 +11,6 @@ from uncliff.pytorch.devices import device_name, framework_build
 from uncliff.pytorch.policies import planned
 from uncliff.pytorch.regions.calls import kind_of_call
 from uncliff.pytorch.regions.modules import is_supported
-from uncliff.pytorch.serving import replay
 from uncliff.pytorch.serving.replay import Replayer
 from uncliff.pytorch.serving.requests import ServedRequest
 
@@ -45,7 +44,7 @@ def test_regions_are_raced_and_proven_in_the_replays_thread_and_keep_their_trace
     model, requests, served_meanwhile = Snake(), [], []
     with torch.inference_mode():
         for length in (141, 153, 160, 172):
-            requests.append(request := ServedRequest(model, resident_bytes=[2**28]))
+            requests.append(request := ServedRequest(model))
             request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
         call = kind_of_call(model, *request.kept[0].inputs).digest
     region = Region("module", "Snake", "replay", 1.0, call, dynamic=True)
@@ -68,32 +67,3 @@ def test_regions_are_raced_and_proven_in_the_replays_thread_and_keep_their_trace
     replayed = replayer.prove(plan)
     assert replayed.difference < 1e-5 and replayed.at_new_sizes and not any(served_meanwhile)
     assert (runner.traces, runner.served - before) == (1, len(requests) + len(replayed.plan_seconds))
-
-
-@pytest.mark.parametrize(("kept_by_stock", "expected"), [(0, (1000, 1320)), (30, (1180, 1320))])
-def test_stocks_own_growth_with_new_lengths_counts_towards_the_limit(kept_by_stock, expected, monkeypatch):
-    model, requests, resident = Snake(), [], [0]
-    # The server itself has added 20 since the first request, and stock's kernels 80.
-    for length, held in {141: [800, 900], 153: [900, 930], 160: [950, 980], 172: [980, 1000]}.items():
-        requests.append(request := ServedRequest(model, resident_bytes=held))
-        request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, length),), {}), 2**20)
-    requests[0].resident_bytes[-1] += 16 * 141  # The copy of its input.
-    requests[1].resident_bytes[0] += 16 * 141
-    replayer = Replayer(requests, lambda function: function())
-    monkeypatch.setattr(replay, "resident_bytes", lambda: sum(resident))
-    monkeypatch.setattr(
-        replayer, "_call", lambda request: resident.append(kept_by_stock * replayer._on_stock)
-    )
-    assert replayer._grown_at_new_sizes(1000, 1400) == expected
-    assert replayer._new_sizes.used_share < 0.7
-
-
-def test_the_copies_of_requests_are_not_taken_for_stocks_memory(monkeypatch):
-    model, requests = Snake(), []
-    for _ in range(3):
-        requests.append(request := ServedRequest(model))
-        request.keep(torch.nn.Module.__call__, model, ((torch.randn(1, 4, 100),), {}), 2**20)
-    monkeypatch.setattr(replay, "resident_bytes", lambda: 2**20)
-    with torch.no_grad():
-        one_request = 1600 + model(torch.randn(1, 4, 100)).nbytes
-    assert Replayer(requests, lambda function: function())._server_bytes() == 2**20 - 3 * one_request

@@ -30,13 +30,6 @@ class RequestsAtNewSizes:
         )  # A model may need multiples.
         self._shortest = min(self._used, default=0) // 2
 
-    @property
-    def used_share(self) -> float:
-        """Gives the share of its lengths that have been seen or given out."""
-        if not self._used:
-            return 1.0
-        return len(self._used) / len(range(max(self._used), self._shortest, -self._stride))
-
     def pair_from(self, request: ServedRequest) -> tuple[ServedRequest, ServedRequest] | None:
         """Cuts the request to two neighbouring lengths, each given out only once."""
         for length in self._lengths(request):

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten
 from uncliff.errors import say, tolerate
 from uncliff.inprocess.events import Checked, RegionEvent, RegionTimed
 from uncliff.inprocess.server_exchange import RegionsRaced, Replayed
-from uncliff.model.plan import MOST_MEMORY_GROWTH, Plan, Region
+from uncliff.model.plan import Plan, Region
 from uncliff.model.report import Round
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.capture.checking import CallChecks, relative_difference
@@ -35,16 +35,14 @@ from uncliff.pytorch.regions.runner import Runner
 from uncliff.pytorch.regions.tracing import Forward
 from uncliff.pytorch.regions.trials import RegionTrial
 from uncliff.pytorch.serving.new_sizes import RequestsAtNewSizes
-from uncliff.pytorch.serving.requests import ServedRequest, copied, host_bytes
+from uncliff.pytorch.serving.requests import ServedRequest, copied
 from uncliff.pytorch.serving.side_effects import SideEffect, no_side_effects, stand_in
 from uncliff.pytorch.tensors import Kernel
 from uncliff.race.statistics import is_decided, sequential_speedup
-from uncliff.system.allocator import release_freed_memory
 from uncliff.system.usage import resident_bytes
 
 _REGION_TURNS = 24  # Requests.
-_MOST_PAIRS, _MOST_PAIRS_FOR_MEMORY = 200, 40
-_MOST_LENGTHS_FOR_MEMORY = 2 / 3  # Of those that there are. The proof needs the rest.
+_MOST_PAIRS = 200
 _FEWEST_PAIRS = 6
 _VAGUE_INTERVAL = 1.25
 _LARGEST_TAPE_ERROR = 0.01
@@ -82,7 +80,7 @@ class Replayer:
 
     def race_regions(self, plan: Plan) -> RegionsRaced:
         """Lets the regions take turns with stock's modules, both on the plan's kernels."""
-        raced = RegionsRaced([])
+        raced, earlier_bytes = RegionsRaced([]), resident_bytes()
         if isinstance(self._baseline, str) or self._by_tape:  # A tape calls no module.
             return raced
         events: list[RegionEvent] = []
@@ -93,8 +91,6 @@ class Replayer:
             events.clear()  # Any times are of an attempt that a request disturbed.
             self._call(request)
 
-        release_freed_memory()  # Or the tracer would fill the heap's holes, and seem to take less.
-        stock_bytes = self._server_bytes()
         with self._set_up(plan) as undo:
             self._use(PlannedKernels(plan.entries, plan.machine, say), plan, undo)
             handle_regions({it: self._in_this_thread(trial) for it, trial in trials.items()}, undo)
@@ -102,56 +98,10 @@ class Replayer:
                 self._idly(take_turn, request)
                 raced.events.extend(events)
                 events.clear()
-            for region, trial in trials.items():
-                self._runners[region.target, region.call] = runner = trial.runners[region]
-                runner.stop_tracing()  # A request would wait for it.
-            handle_regions(
-                {it: self._in_this_thread(each) for it, each in self.runners_of(plan).items()}, undo
-            )
-            stock_bytes, plan_bytes = self._grown_at_new_sizes(stock_bytes, self._server_bytes())
-        return replace(raced, stock_bytes=stock_bytes, plan_bytes=plan_bytes)
-
-    def _server_bytes(self) -> int:
-        """Gives the process's memory without the copies kept for replays, which no later worker has."""
-        copies = sum(each.copied_bytes for each in self._recorded) + host_bytes(self._baseline)
-        return resident_bytes() - copies
-
-    def _grown_at_new_sizes(self, stock_bytes: int, plan_bytes: int) -> tuple[int, int]:
-        """Adds what each arm keeps of new lengths, until the plan is within the limit on memory.
-
-        Stock's libraries keep something for every size, so a few requests understate what it soon holds.
-        """
-
-        def growth(request: ServedRequest, *, on_stock: bool) -> int:
-            with self._stock_turn() if on_stock else contextlib.nullcontext():
-                before = resident_bytes()
-                self._call(request)
-                return resident_bytes() - before
-
-        deadline, lengths = time.monotonic() + _AMPLE_SECONDS, 0
-        of_recorded_lengths = max(0, stock_bytes - self._bytes_at_one_length())
-        with tolerate(Exception):  # The model may not take such a length.
-            for request in itertools.islice(itertools.cycle(self._requests), _MOST_PAIRS_FOR_MEMORY):
-                is_over = time.monotonic() > deadline or self._new_sizes.used_share > _MOST_LENGTHS_FOR_MEMORY
-                if is_over or plan_bytes <= MOST_MEMORY_GROWTH * stock_bytes:
-                    break
-                for each in self._new_sizes.pair_from(request) or ():
-                    # The plan goes first, and so pays for what both would keep.
-                    plan_bytes += self._idly(functools.partial(growth, on_stock=False), each)
-                    stock_bytes += self._idly(functools.partial(growth, on_stock=True), each)
-                    if (lengths := lengths + 1) == len(self._recorded):  # It has paid for as many of its own.
-                        plan_bytes -= of_recorded_lengths
-        return stock_bytes, plan_bytes
-
-    def _bytes_at_one_length(self) -> int:
-        """Gives the memory after the first request, and all that the server has added between the later ones."""
-        held = [each.resident_bytes for each in self._recorded]
-        between = sum(max(0, later[0] - earlier[-1]) for earlier, later in itertools.pairwise(held))
-        return held[0][-1] - self._recorded[0].copied_bytes + between
-
-    @functools.cached_property
-    def _new_sizes(self) -> RequestsAtNewSizes:
-        return RequestsAtNewSizes(self._requests)
+        for region, trial in trials.items():
+            self._runners[region.target, region.call] = runner = trial.runners[region]
+            runner.stop_tracing()  # A request would wait for it.
+        return replace(raced, added_bytes=resident_bytes() - earlier_bytes)
 
     def runners_of(self, plan: Plan) -> dict[Region, Handler]:
         return {each: self._runners[each.target, each.call] for each in plan.module_regions}
@@ -280,7 +230,7 @@ class Replayer:
 
     def _at_new_sizes(self) -> Round | None:
         with tolerate(Exception):  # The model may not take such a length.
-            times = self._take_turns(self._new_sizes.pair_from)
+            times = self._take_turns(RequestsAtNewSizes(self._requests).pair_from)
             return times if len(times.stock_seconds) >= _FEWEST_PAIRS else None
         return None
 

@@ -62,17 +62,10 @@ class ServedRequest:
     kept: list[KeptCall] = field(default_factory=list)
     obstacle: str | None = None  # Why its calls cannot be made again.
     tapes: dict[tuple[Any, ...], Tape] = field(default_factory=dict)  # By model and sizes.
-    resident_bytes: list[int] = field(default_factory=list)  # The process's, before and after each call.
 
     @property
     def has_paused(self) -> bool:
         return (ended := self.ended) is not None and time.monotonic() - ended > LONGEST_GAP_SECONDS
-
-    @property
-    def copied_bytes(self) -> int:
-        """Gives the host's memory in the tensors that were copied for a replay."""
-        taped = sum(each.copied_bytes for each in self.tapes.values())
-        return taped + host_bytes([each.inputs for each in self.kept])
 
     def keep(self, function: Callable[..., Any], module: Module, inputs: Any, room_bytes: int) -> int:
         """Copies a call's inputs, and gives the memory that this took."""
@@ -91,11 +84,6 @@ class ServedRequest:
 
 def copied(inputs: Any) -> Any:
     return tree_map_only(Tensor, lambda each: each.detach().clone(), inputs)
-
-
-def host_bytes(values: Any) -> int:
-    tensors = (each for each in tree_flatten(values)[0] if isinstance(each, Tensor))
-    return sum(each.nbytes for each in tensors if each.is_cpu and each.layout == torch.strided)
 
 
 def _autocast_dtypes() -> dict[str, torch.dtype]:

@@ -35,7 +35,6 @@ from uncliff.pytorch.policies.activation import activate_plan
 from uncliff.pytorch.regions.modules import handle_regions
 from uncliff.pytorch.serving.replay import Abandoned, Replayer
 from uncliff.pytorch.serving.requests import LONGEST_GAP_SECONDS, RequestRecorder, ServedRequest
-from uncliff.system.usage import resident_bytes
 
 _TICK_SECONDS = 0.05
 _PAUSE_AWAITED_SECONDS = 2.0  # So that a request seldom sees the kernels change under it.
@@ -121,7 +120,6 @@ class LiveServer:
             self._running += 1
             if (request := self._request_for(module)) and request is self._open:
                 recorder = self._recorder
-                request.resident_bytes.append(resident_bytes())
                 with unobserved():
                     self._room_bytes -= request.keep(replay, module, inputs, self._room_bytes)
         self._thread.in_model, start = True, time.monotonic()
@@ -139,9 +137,6 @@ class LiveServer:
                 if request:
                     request.seconds += self._idle_since - start
                     request.call_count, request.ended = request.call_count + 1, self._idle_since
-                    if recorder:
-                        with self._harmlessly():
-                            request.resident_bytes.append(resident_bytes())
 
     @contextlib.contextmanager
     def _harmlessly(self) -> Iterator[None]:

@@ -72,11 +72,6 @@ class Tape:
         self._outputs: list[_View] = []
         self.live_outputs: tuple[Tensor, ...] = ()
 
-    @property
-    def copied_bytes(self) -> int:
-        copies = sum(storage.nbytes() for storage, _ in self._copies.values())
-        return copies + sum(each.nbytes for each in self.live_outputs)
-
     def begin(self, weights: Iterable[Tensor]) -> None:
         self._weights = {StorageWeakRef(each.untyped_storage()) for each in weights if _is_plain(each)}
 
