@@ -300,9 +300,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
 class RegionDecision(Struct, frozen=True, omit_defaults=True):
     region: Region  # With the speed-up that it measured, which may be no gain.
     repaid: bool = False  # In the last run, it saved more time than its tracing took.
-    unspent_seconds: float = (
-        0.0  # Where it is yet to be tried, the allowance that earlier runs left for that.
-    )
+    # Where it is yet to be tried, the allowance that earlier runs left for that.
+    unspent_seconds: float = 0.0
 
 
 class Decisions(Struct, frozen=True):

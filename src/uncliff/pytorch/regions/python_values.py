@@ -72,6 +72,7 @@ def read_as_stock_does() -> Iterator[None]:
         _replacing(builder.VariableBuilder, "_wrap", _read_value),
         _replacing(misc.NumpyVariable, "call_function", _call_numpy),
         _replacing(functions.WrapperUserFunctionVariable, "call_function", _call_wrapped),
+        _replacing(misc.LoggingLoggerVariable, "call_method", _call_logger),
     ):
         yield
 
@@ -79,8 +80,10 @@ def read_as_stock_does() -> Iterator[None]:
 def _replacing(owner: type, name: str, replacement: Callable[..., Any]) -> Any:
     thread, stock = threading.get_ident(), getattr(owner, name)
 
-    def method(*arguments: Any) -> Any:
-        return replacement(stock, *arguments) if threading.get_ident() == thread else stock(*arguments)
+    def method(*arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(stock, *arguments, **options)
+        return stock(*arguments, **options)
 
     return mock.patch.object(owner, name, method)
 
@@ -127,3 +130,14 @@ def _call_wrapped(stock: Any, wrapper: Any, reader: Any, args: Any, kwargs: Any)
     if any(isinstance(each.meta.get("example_value"), torch.Tensor) for each in added):
         raise Declined(f"it takes tensors from the cache of {wrapper.wrapper_obj.__name__}")
     return result
+
+
+def _call_logger(stock: Any, logger: Any, reader: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Makes a call such as Transformers' `logger.warning_once` while tracing, since no later one has an effect."""
+    from torch._dynamo.variables import ConstantVariable
+
+    method: Any = getattr(getattr(logger, "value", None), name, None)
+    is_cached = hasattr(method, "cache_info") and method.cache_info().maxsize is None
+    if not is_cached or kwargs or not all(each.is_python_constant() for each in args):
+        return stock(logger, reader, name, args, kwargs)
+    return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))

@@ -164,7 +164,6 @@ class Tracer:
                 positions.looked_up_by_position(lookups),
                 _ending_at(start + _DYNAMO_SHARE * most_seconds, SubgraphTracer, "create_node"),
                 _own_globals(),
-                _logging_once(),
                 python_values.read_as_stock_does(),
             ):
                 output, graph = _capture(code, scope, frame)
@@ -256,24 +255,6 @@ def _own_globals() -> Iterator[None]:
         return stock(reader, variable)
 
     with mock.patch.object(translator, "get_globals_source_and_value", checked):
-        yield
-
-
-@contextlib.contextmanager
-def _logging_once() -> Iterator[None]:
-    """Makes a call such as Transformers' `logger.warning_once` while tracing, since no later one has an effect."""
-    from torch._dynamo.variables import ConstantVariable, misc
-
-    stock = misc.LoggingLoggerVariable.call_method
-
-    def call_method(logger: Any, reader: Any, name: str, args: Any, kwargs: Any) -> Any:
-        method = getattr(getattr(logger, "value", None), name, None)
-        is_cached = hasattr(method, "cache_info") and method.cache_info().maxsize is None  # type: ignore[union-attr]
-        if not (method and is_cached) or kwargs or not all(each.is_python_constant() for each in args):
-            return stock(logger, reader, name, args, kwargs)
-        return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))
-
-    with mock.patch.object(misc.LoggingLoggerVariable, "call_method", call_method):
         yield
 
 

@@ -108,6 +108,19 @@ def launch_or_redo(
     return compute
 
 
+def weight_gradient_or_redo(
+    launch: NativeCall, each: PassTensors, plan_exact: Callable[[PassTensors], Compute | None]
+) -> Compute:
+    """Does as `launch_or_redo`, for a kernel that leaves out the bias's gradient."""
+    attempt = launch_or_redo(launch, each, plan_exact)
+
+    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
+        if attempt(input, weight, output, bias) and bias is not None:
+            sum_over_positions(output, out=bias)
+
+    return compute
+
+
 def convolution_kernel(problem: Problem, plan: Callable[[PassTensors], Compute | None]) -> Kernel | None:
     layer = Convolution.of(problem)
     if layer is None or not operands.supported(problem) or not _is_valid(layer):

@@ -6,8 +6,6 @@ Only half precision leaves room for that.
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from uncliff.operators.convolution import Convolution
 from uncliff.operators.problem import Problem
 from uncliff.pytorch.kernels.cpu.convolution.dense import plan_direct
@@ -17,7 +15,7 @@ from uncliff.pytorch.kernels.cpu.convolution.layer import (
     PassTensors,
     convolution_kernel,
     launch_or_redo,
-    sum_over_positions,
+    weight_gradient_or_redo,
 )
 from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
 from uncliff.pytorch.kernels.cpu.launch import launcher
@@ -62,12 +60,5 @@ def _plan(each: PassTensors) -> Compute | None:
     if not _fits(each.geometry):
         return None
     launch = launcher("toom_cook", each.encode(), CONVOLUTION_TENSORS, _KEPT_PLANES_BYTES)
-    mixed = launch_or_redo(launch, each, plan_direct)
-    if each.direction is not Direction.WEIGHT_GRADIENT:
-        return mixed
-
-    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
-        if mixed(input, weight, output, bias) and bias is not None:
-            sum_over_positions(output, out=bias)
-
-    return compute
+    guarded = weight_gradient_or_redo if each.direction is Direction.WEIGHT_GRADIENT else launch_or_redo
+    return guarded(launch, each, plan_direct)

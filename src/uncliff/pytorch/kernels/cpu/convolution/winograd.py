@@ -20,7 +20,7 @@ from uncliff.pytorch.kernels.cpu.convolution.layer import (
     PassTensors,
     convolution_kernel,
     launch_or_redo,
-    sum_over_positions,
+    weight_gradient_or_redo,
 )
 from uncliff.pytorch.kernels.cpu.epilogue import CONVOLUTION_TENSORS
 from uncliff.pytorch.kernels.cpu.launch import launcher
@@ -126,10 +126,5 @@ def _plan_weight_gradient(each: PassTensors) -> Compute | None:
     if each.direction is not Direction.WEIGHT_GRADIENT or not _fits(each):
         return None
     # Only the direct method confines a NaN or an infinity to the results that depend on it.
-    by_winograd = launch_or_redo(launcher("winograd", each.encode(), CONVOLUTION_TENSORS), each, plan_direct)
-
-    def compute(input: Tensor, weight: Tensor, output: Tensor, bias: Tensor | None) -> None:
-        if by_winograd(input, weight, output, bias) and bias is not None:
-            sum_over_positions(output, out=bias)
-
-    return compute
+    launch = launcher("winograd", each.encode(), CONVOLUTION_TENSORS)
+    return weight_gradient_or_redo(launch, each, plan_direct)

@@ -26,7 +26,7 @@ static void select_by_heap(Items heap, const float *line, i64 length, i64 count,
     for (i64 at = count; at < length; at += LANES) {
         const Vector v = load_some(line + at, FLOAT32, length - at);
         const unsigned beaten = mask_bits(descending ? is_at_least(root, v) : is_at_least(v, root));
-        if (beaten == (1u << LANES) - 1) continue;
+        if (beaten == ALL_LANES) continue;
         int32_t keys[LANES];
         store((float *)keys, keys_of(v, descending));
         for (uint32_t open = ~beaten & ((1u << lesser(LANES, length - at)) - 1); open; open &= open - 1) {

@@ -307,7 +307,7 @@ INLINE bool add_products(float *to, float *margins, const Sum *sum, i64 width, c
         store(to + lane, total), store(margins + lane, margin);
         trusted = both(trusted, is_at_least(margin, broadcast(0)));
     }
-    return mask_bits(trusted) == (1u << LANES) - 1;
+    return in_every_lane(trusted);
 }
 
 /* Sums again the results whose margins are negative or NaN, unless they are too many. */

@@ -66,5 +66,5 @@ INLINE bool is_bounded(const float *sums, i64 point_step) {
     const Vector mixed = square_root(load(sums + MIXED_TERMS * point_step));
     const Vector needed = scaled(1 / (MOST_MIXED_TO_OWN * MAGNITUDE_SCALE * MAGNITUDE_SCALE), mixed);
     const Mask fine = is_at_least(load(sums + OWN_TERMS * point_step), needed);
-    return mask_bits(fine) == (1u << LANES) - 1;
+    return in_every_lane(fine);
 }

@@ -28,8 +28,6 @@
 #define SMALL_SHARE 0.125f
 #define MOST_SMALL_EIGHTHS 7
 
-#define ALL_LANES ((1u << LANES) - 1)
-
 /* What is known of the lines in the lanes of one packed vector. */
 typedef struct {
     float corrections[LANES], unscalings[LANES];
@@ -44,7 +42,7 @@ static void leave_unscaled(Lines *lines, i64 depth) {
 
 /* False for a NaN too. */
 INLINE bool can_scale(Vector squares) {
-    return mask_bits(is_greater(broadcast(LARGEST_MEAN_SQUARE), squares)) == ALL_LANES;
+    return in_every_lane(is_greater(broadcast(LARGEST_MEAN_SQUARE), squares));
 }
 
 /* Squares that sum to zero may only have underflowed. */

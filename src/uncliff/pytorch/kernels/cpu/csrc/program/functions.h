@@ -12,7 +12,6 @@ INLINE Vector truth(Mask mask) { return choose(mask, broadcast(1), broadcast(0))
 INLINE Vector larger_or_nan(Vector a, Vector b) { return choose(is_nan(a), a, maximum(a, b)); }
 INLINE Vector smaller_or_nan(Vector a, Vector b) { return choose(is_nan(a), a, minimum(a, b)); }
 INLINE Mask is_within(Vector x, float bound) { return is_greater(broadcast(bound), absolute(x)); }
-INLINE bool in_every_lane(Mask mask) { return mask_bits(mask) == (1u << LANES) - 1; }
 
 INLINE Vector rounded_to_bfloat16(Vector x) {
 #if defined(__GNUC__) || defined(__clang__)

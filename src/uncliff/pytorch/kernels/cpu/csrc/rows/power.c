@@ -61,7 +61,7 @@ INLINE void mend_strip(float *to, const float *from, float power, float limit) {
         const unsigned served =
             mask_bits(either(is_zero, both(is_greater(x, smallest), is_greater(largest, x))));
         store(to + at, choose(is_zero, broadcast(power > 0 ? 0 : INFINITY), load(to + at)));
-        for (int i = 0; served != (1u << LANES) - 1 && i < LANES; i++)
+        for (int i = 0; served != ALL_LANES && i < LANES; i++)
             if (!(served >> i & 1)) to[at + i] = powf(from[at + i], power);
     }
 }

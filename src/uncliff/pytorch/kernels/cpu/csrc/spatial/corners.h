@@ -137,7 +137,7 @@ INLINE bool find_corners_as(Corners *corners, const Grid *grid, const float *poi
         for (int axis = 0; axis < rank; axis++) {
             const float size = (float)grid->sizes[axis];
             const Coordinate x = in_pixels(grid, coordinates[axis], size);
-            if (mask_bits(is_at_least(furthest, absolute(x.value))) != (1u << LANES) - 1) return false;
+            if (!in_every_lane(is_at_least(furthest, absolute(x.value)))) return false;
             axes[axis] = axis_taps(grid, x, size, pitch, mode);
             pitch *= size;
         }

@@ -115,7 +115,7 @@ static void list_terms(Terms *terms, const DistanceJob *job, i64 batch, i64 row,
     i64 count = 0;
     for (i64 at = start; at < end; at += LANES) {
         if (mask_bits(is_equal(load_some(gradient + at, FLOAT32, end - at), broadcast(0))) ==
-            (1u << LANES) - 1)
+            ALL_LANES)
             continue;
         for (i64 c = at; c < lesser(at + LANES, end); c++) {
             terms->rights[count] = rights + c * depth, terms->distances[count] = distances[c];

@@ -50,6 +50,10 @@ INLINE void store_first(void *to, i64 dtype, i64 count, Vector v) {
 INLINE Vector accumulate(Vector sum, Vector a, Vector b) { return multiply_add(a, b, sum); }
 #endif
 
+#define ALL_LANES ((1u << LANES) - 1) /* As `mask_bits` gives them. */
+
+INLINE bool in_every_lane(Mask mask) { return mask_bits(mask) == ALL_LANES; }
+
 #define LINE_FLOATS (CACHE_LINE / (int)sizeof(float))
 #define VECTOR_BYTES (LANES * (i64)sizeof(float))
 
