@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,7 @@ def test_ticks_come_on_the_thread_that_works_and_let_its_exceptions_through(wher
             raise KeyError
 
     worker = []
+    gc.collect()  # Python would swallow the error of a tick inside a finalizer of an earlier test's garbage.
     with ThreadPoolExecutor(1) as pool:
         ticker = Ticker(tick, 0.05)
         pool.submit(work).result() if where == "pool" else work()
